@@ -1,0 +1,1 @@
+"""Ray actors, settings, models and the command line."""

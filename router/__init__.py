@@ -1,0 +1,1 @@
+"""Admission, placement, failover and the HTTP gateway."""

@@ -1,0 +1,108 @@
+"""What the gateway needs from the router. All calls happen on the event loop's thread."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from workers.request import Record
+
+
+class Outcome(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    """The client left."""
+    QUEUE_FULL = "queue_full"
+    UNAVAILABLE = "unavailable"
+    """There is no worker, or the cluster is shutting down."""
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """The `baton` object of a response."""
+
+    prefill_worker: str | None
+    decode_worker: str | None
+    handoff_bytes: int
+    queue_ms: float
+    prefill_ms: float
+    handoff_ms: float
+    preemptions: int
+    migrations: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    request_id: str
+    outcome: Outcome
+    served: Served
+    cached_tokens: int
+    reason: str = ""
+    """For the client, when the outcome is an error."""
+
+
+class Listener(Protocol):
+    """Hears one request. Both calls are on the router's hot path and must not block."""
+
+    def on_token(self, token: int) -> None:
+        """Each output token, once and in order, an end-of-text token included. May call `Backend.end`."""
+
+    def on_end(self, ended: Ended) -> None:
+        """Called exactly once, and last. A refusal may come from within `Backend.submit`."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    id: str
+    role: str
+    state: str
+    """`ready`, `draining`, `drained` or `lost`."""
+    node: str
+    pid: int
+    running: int
+    waiting: int
+    reserved: int
+    paused: int
+    kv_used: int
+    kv_cached: int
+    kv_total: int
+    prompt_tokens_computed: int
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterStatus:
+    """The body of `GET /v1/cluster`."""
+
+    queued: int
+    overloaded: bool
+    workers: list[WorkerStatus]
+
+
+class DrainError(Exception):
+    """The worker cannot be drained. The message says why."""
+
+
+class UnknownWorkerError(DrainError):
+    pass
+
+
+class Backend(Protocol):
+    def submit(self, record: Record, listener: Listener) -> None: ...
+
+    def end(self, request_id: str, outcome: Outcome) -> None:
+        """End a request early and free what it holds. `on_end` is called within. Idempotent."""
+
+    def healthy(self) -> bool:
+        """Whether a request can be served now."""
+
+    def status(self) -> ClusterStatus: ...
+
+    def metrics(self) -> bytes:
+        """Prometheus' text format."""
+
+    def drain(self, worker_id: str) -> None:
+        """Start moving a worker's requests away, and send it no more. Raises `DrainError`."""
+
+    def undrain(self, worker_id: str) -> None:
+        """Put a drained worker back in service. Raises `UnknownWorkerError`."""

@@ -1,0 +1,1 @@
+"""The worker: engine, scheduler, hand-off and step loop."""

@@ -1,0 +1,77 @@
+"""What a request is. KV is only a cache: a `Record` is enough to resume it on any worker."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How the next token is chosen, and when to stop."""
+
+    max_tokens: int
+    seed: int = 0
+    """Unsigned, 64 bits. With a token's position it fixes that token's random draw."""
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """Zero keeps every token."""
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Urgency:
+    """What the client asked for. `Order` decides what it counts for."""
+
+    priority: int = 0
+    """Lower goes first."""
+    offline: bool = False
+    slo_s: float | None = None
+    """The first token is due this long after arrival."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    request_id: str
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    urgency: Urgency = Urgency()
+    cache_salt: str = ""
+    output: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Rank:
+    """A request's class: lower is more urgent, and equals are served by arrival.
+
+    The router computes it once, on its own clock. Workers only compare ranks, so clocks need not agree.
+    """
+
+    offline: bool = False
+    deadline_s: float = math.inf
+    priority: int = 0
+
+
+class Order(StrEnum):
+    PRIORITY = "priority"
+    DEADLINE = "deadline"
+    FCFS = "fcfs"
+
+    def rank(self, urgency: Urgency, arrival_s: float) -> Rank:
+        """Offline work comes last in every order: it is a separate queue, not a priority."""
+        if self is Order.FCFS:
+            return Rank(urgency.offline)
+        if self is Order.DEADLINE and urgency.slo_s is not None:
+            return Rank(urgency.offline, arrival_s + urgency.slo_s, urgency.priority)
+        return Rank(urgency.offline, priority=urgency.priority)

@@ -1,0 +1,75 @@
+"""The settings of one worker, as the `prefill.*`, `decode.*` and `engine.*` keys give them."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_SLOTS = 224
+"""llama.cpp has 256 sequence ids. The rest are left for cached prefixes and scratch space."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class CapacityPolicyName(StrEnum):
+    GUARANTEED_NO_EVICT = "guaranteed_no_evict"
+    MAX_UTILIZATION = "max_utilization"
+    STATIC_BATCH = "static_batch"
+    MAX_REQUESTS = "max_requests"
+
+
+class KvType(StrEnum):
+    F16 = "f16"
+
+
+class EngineSettings(Section):
+    """What all workers of a cluster must agree on."""
+
+    kv_type: KvType = KvType.F16
+    """The number format of the KV cache."""
+    context_tokens: int | None = Field(None, ge=2)
+    """The longest request, prompt and answer together. Default: the model's context, or the smallest pool."""
+    deterministic: bool = False
+    """The same request and seed give the same tokens under any load, at a cost in speed."""
+
+
+class SchedulerSettings(Section):
+    slots: int = Field(32, ge=1, le=MAX_SLOTS)
+    """Requests that may hold memory at once."""
+    kv_tokens: int = Field(16384, ge=32)
+    """Cells in the KV pool."""
+    capacity_policy: CapacityPolicyName = CapacityPolicyName.MAX_UTILIZATION
+    """Who may hold memory."""
+    lookahead_steps: int = Field(1, ge=1, le=2)
+    """Under `max_utilization`, the steps that a request must have room for."""
+    park_mib: int = Field(256, ge=0)
+    """Host memory for the KV of paused requests. What does not fit is recomputed."""
+    preempt_offline: bool = True
+    """Online work takes slots and cells from offline work."""
+    prefix_cache: bool = True
+    """Requests share common prefixes, and finished ones stay as evictable cache."""
+    max_batch_tokens: int = Field(512, ge=1, le=8192)
+    """The most tokens in one step."""
+    target_step_ms: float = Field(60, gt=0)
+    """Prefill and offline work fill a step up to this long while the worker has online streams."""
+    prefill_step_ms: float = Field(400, gt=0)
+    """The target for a step that no stream waits for. A new prompt may wait this long to start."""
+    ageing_s: float = Field(15, ge=0)
+    """A prompt that has waited this long takes turns with the shorter ones that would pass it."""
+
+
+class WorkerSettings(SchedulerSettings):
+    threads: int | None = Field(None, ge=1)
+    """Default: a fair share of the cores that the process may use."""
+    log_interval_steps: int = Field(40, ge=0)
+    """Steps between `Decode batch` status lines. Zero logs every step."""
+    lease_s: float = Field(10, ge=2)
+    """How long a reservation that the router does not renew, or KV that nobody acknowledges, is held."""
+    watchdog_s: float = Field(30, gt=0)
+    """A worker exits when a step takes this long and also far longer than its measured steps predict."""

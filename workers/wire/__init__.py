@@ -1,0 +1,1 @@
+"""Messages, their msgpack encoding and the ZeroMQ sockets that carry them."""
