@@ -1,0 +1,64 @@
+"""The `gateway.*` keys."""
+
+import ipaddress
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+
+from workers.settings import Section
+
+
+def _fits_a_header(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("a key must be printable ASCII without spaces, and not empty")
+    return key
+
+
+Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
+
+
+class GatewaySettings(Section, hide_input_in_errors=True):
+    api_keys: tuple[Key, ...] = ()
+    """Clients must send one of these as a bearer token. Default: no key is needed."""
+    admin_key: Key | None = None
+    """The bearer token for anything that changes the cluster."""
+    allow_keyless_remote: bool = False
+    """Serve beyond loopback without `api_keys`."""
+    max_body_bytes: int = Field(4 * 2**20, ge=1024)
+    """The largest request body."""
+    max_json_depth: int = Field(64, ge=5, le=128)
+    """The deepest nesting of arrays and objects in a request body."""
+    max_messages: int = Field(2048, ge=1)
+    """Messages in one chat request."""
+    max_stop_strings: int = Field(32, ge=1)
+    """Stop strings in one request."""
+    max_stop_chars: int = Field(256, ge=1)
+    """The longest stop string."""
+    max_unsent_bytes: int = Field(2**20, ge=4096)
+    """How far a stream's reader may fall behind before it is dropped."""
+    client_timeout_s: float = Field(30, gt=0)
+    """How long a client may take to send its request, or leave a response unread."""
+
+    @model_validator(mode="after")
+    def _admin_key_is_separate(self) -> Self:
+        if self.admin_key in self.api_keys:
+            raise ValueError("gateway.admin_key must differ from every key in gateway.api_keys")
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    """Judged by spelling alone: what another name resolves to is up to whoever owns that name."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def check_exposure(host: str, settings: GatewaySettings) -> None:
+    """Raise `ValueError` if listening on `host` would serve other machines without a key."""
+    if not (is_loopback(host) or settings.api_keys or settings.allow_keyless_remote):
+        raise ValueError(
+            f"Listening on {host!r} lets other machines in, and no API key is set. "
+            "Set gateway.api_keys, or gateway.allow_keyless_remote=true to serve everyone."
+        )
