@@ -1,0 +1,81 @@
+"""Baton's model cache: converted files, and which files each hub id stands for. An entry is whole or absent."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+# Raise this when the layout changes or the converter writes different bytes, so that old entries go unused.
+FORMAT_VERSION = 1
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("BATON_CACHE_DIR"):
+        root = Path(chosen)
+    else:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "baton"
+    return root.expanduser().absolute() / f"models-v{FORMAT_VERSION}"
+
+
+def hub_conversion(repository: str, revision: str) -> Path:
+    return directory() / f"{repository.replace('/', '--')}-{revision[:12]}-Q8_0.gguf"
+
+
+def folder_conversion(folder: Path) -> Path:
+    """Where the folder's conversion belongs. Changing any file that the converter reads changes the name."""
+    folder = folder.resolve()
+    inputs = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".json", ".jinja"))
+    state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
+    digest = hashlib.sha256(json.dumps(state).encode()).hexdigest()
+    return directory() / f"{folder.name}-{digest[:12]}-Q8_0.gguf"
+
+
+def recall(repository: str, quantization: str | None) -> list[Path] | None:
+    """The files that an earlier pull of this hub id gave, if all are still there."""
+    try:
+        files = [directory() / name for name in json.loads(_record(repository, quantization).read_bytes())]
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+    return files if all(file.is_file() for file in files) else None
+
+
+def remember(repository: str, quantization: str | None, files: list[Path]) -> None:
+    # Conversions are recorded by name alone, so that the cache can be copied to a machine with no network.
+    names = [file.name if file.parent == directory() else str(file.absolute()) for file in files]
+    record = _record(repository, quantization)
+    record.unlink(missing_ok=True)
+    create_once(record, lambda partial: partial.write_text(json.dumps(names)))
+
+
+def create_once(destination: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` make the file under another name and then publish it, unless somebody else already has."""
+    if destination.exists():
+        return
+
+    from filelock import FileLock, Timeout
+
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{destination}.lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        print(f"Waiting for another process that is writing {destination}", file=sys.stderr)
+        lock.acquire()
+    # Only the lock's holder writes, so the name is fixed and what a killed process left is overwritten.
+    partial = Path(f"{destination}.partial")
+    try:
+        if not destination.exists():
+            write(partial)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(destination)
+    finally:
+        partial.unlink(missing_ok=True)
+        lock.release()
+
+
+def _record(repository: str, quantization: str | None) -> Path:
+    suffix = f"@{quantization.upper()}" if quantization else ""
+    return directory() / f"{repository.replace('/', '--')}{suffix}.json"

@@ -1,0 +1,76 @@
+"""Download from the Hugging Face hub into the hub client's own cache, which other tools share."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import HfApi, errors
+
+from cluster.models import checkpoint, llama, tokenizer
+from workers.model import ModelError
+
+_LISTING_TIMEOUT_S = 30
+
+
+class HubRepository:
+    """A repository's main branch, held at one commit so that all files belong together."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._api = HfApi()
+        with self._explained_errors():
+            listing = self._api.model_info(name, timeout=_LISTING_TIMEOUT_S)
+        self.revision = listing.sha or "main"
+        self.files = [file.rfilename for file in listing.siblings or []]
+
+    def download(self, file: str) -> Path:
+        if file not in self.files:
+            raise ModelError(f"The repository {self._name} lacks the file {file}.")
+        print(f"Fetching {self._name}/{file}", file=sys.stderr)
+        with self._explained_errors():
+            return Path(self._api.hf_hub_download(self._name, file, revision=self.revision))
+
+    def download_checkpoint(self) -> Path:
+        """Return the checkpoint's folder. One that cannot be converted is refused before its weights move."""
+        if not {checkpoint.WEIGHTS, checkpoint.WEIGHTS_INDEX} & set(self.files):
+            raise ModelError(
+                f"The repository {self._name} has no GGUF file and no {checkpoint.WEIGHTS}. "
+                f"{checkpoint.USE_GGUF_INSTEAD}"
+            )
+        folder = self.download("config.json").parent
+        config = llama.read_config(folder)
+        for file in (*tokenizer.FILES, checkpoint.WEIGHTS_INDEX):
+            if file in self.files:
+                self.download(file)
+        tokenizer.read_tokenizer(folder, config)
+        for file in checkpoint.weight_files(folder):
+            self.download(file)
+        return folder
+
+    @contextmanager
+    def _explained_errors(self) -> Iterator[None]:
+        name = self._name
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise ModelError(
+                f"{name} is gated. Ask for access at https://huggingface.co/{name}, then set HF_TOKEN."
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise ModelError(
+                f"{name} is neither a file or folder here nor a repository on the hub. "
+                "Check the spelling. For a private repository, set HF_TOKEN."
+            ) from error
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            advice = "Check the name and HF_TOKEN." if status in (401, 403, 404) else "Try again later."
+            raise ModelError(f"The hub answered HTTP {status} for {name}. {advice}") from error
+        except errors.OfflineModeIsEnabled as error:
+            raise ModelError(f"{name} is not in Baton's cache, and HF_HUB_OFFLINE is set.") from error
+        except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
+            raise ModelError(
+                f"{name} is not in Baton's cache, and the download failed: {error.__cause__ or error}. "
+                "Check the network, or give a local file."
+            ) from error

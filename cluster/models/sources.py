@@ -1,0 +1,108 @@
+"""Tell paths from hub ids, and resolve each.
+
+Every start passes through here, so the hub client and the converter are imported only on a cache miss.
+"""
+
+import difflib
+import os
+import re
+from pathlib import Path
+
+from cluster.models import cache
+from cluster.models.gguf_files import choose_model, is_model_file, parts_of
+from workers.model import ModelError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quantization>\w[\w.-]*))?", re.ASCII)
+_FORMS = "Give a GGUF file, a checkpoint folder, or a hub id such as owner/repo or owner/repo:Q4_K_M."
+
+
+def pull(spec: str) -> Path:
+    """Return the GGUF file that `spec` stands for, downloading and converting it unless it is cached."""
+    try:
+        if hub_id := _as_hub_id(spec):
+            return _pull_from_hub(hub_id["repository"], hub_id["quantization"])
+        return _pull_from_disk(spec)
+    except OSError as error:
+        raise ModelError(f"Cannot get the model {spec}: {error}") from error
+
+
+def model_name(spec: str) -> str:
+    """The name that clients see: a hub id as given, or the name of the file or folder."""
+    return spec if _as_hub_id(spec) else _as_path(spec).name
+
+
+def _as_hub_id(spec: str) -> re.Match[str] | None:
+    if os.path.lexists(spec):
+        return None
+    hub_id = _HUB_ID.fullmatch(spec)
+    if hub_id and not hub_id["quantization"] and spec.lower().endswith(".gguf"):
+        return None
+    return hub_id
+
+
+def _as_path(spec: str) -> Path:
+    # Links stay unresolved: the parts of a split model are found by name, and the hub's cache links to blobs.
+    path = Path(os.path.expanduser(spec)).absolute()
+    return path.resolve() if path.name == ".." else path
+
+
+def _pull_from_disk(spec: str) -> Path:
+    if not spec.strip():
+        raise ModelError(f"The model is empty. {_FORMS}")
+    path = _as_path(spec)
+    if not path.exists():
+        raise ModelError(f"There is no model at {path}. {_nearest_path_hint(path) or _FORMS}")
+    if path.is_dir():
+        return _pull_from_folder(path)
+    if path.suffix == ".safetensors" or path.name == "config.json":
+        raise ModelError(f"{path} is one file of a checkpoint. Give its folder, {path.parent}.")
+    return path.with_name(parts_of(path.name)[0])
+
+
+def _nearest_path_hint(path: Path) -> str | None:
+    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+    nearest = difflib.get_close_matches(path.name, set(siblings) - {path.name}, n=1)
+    return f"Did you mean {path.with_name(nearest[0])}?" if nearest else None
+
+
+def _pull_from_folder(folder: Path) -> Path:
+    names = os.listdir(folder)
+    if any(name.endswith(".safetensors") for name in names):
+        return _convert_once(folder, cache.folder_conversion(folder))
+    if any(map(is_model_file, names)):
+        return folder / choose_model(names, None, advice=f"Give the path of one in {folder}")[0]
+    raise ModelError(f"{folder} holds no GGUF file and no safetensors checkpoint. {_FORMS}")
+
+
+def _pull_from_hub(repository: str, quantization: str | None) -> Path:
+    if files := cache.recall(repository, quantization):
+        return files[0]
+
+    from cluster.models.hub import HubRepository
+
+    hub = HubRepository(repository)
+    if any(map(is_model_file, hub.files)):
+        names = choose_model(hub.files, quantization, advice=f"Name one, as in {repository}:QUANTIZATION")
+        files = [hub.download(name) for name in names]
+    elif quantization and quantization.upper() != "Q8_0":
+        raise ModelError(
+            f"{repository} has no GGUF files, and a checkpoint is always converted to Q8_0. "
+            f"Leave out ':{quantization}', or name a GGUF repository."
+        )
+    else:
+        converted = cache.hub_conversion(repository, hub.revision)
+        files = [converted if converted.exists() else _convert_once(hub.download_checkpoint(), converted)]
+    cache.remember(repository, quantization, files)
+    return files[0]
+
+
+def _convert_once(folder: Path, destination: Path) -> Path:
+    def write(partial: Path) -> None:
+        from cluster.models.conversion import convert
+
+        convert(folder, partial)
+
+    cache.create_once(destination, write)
+    return destination

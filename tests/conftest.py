@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import settings
+
+from cluster.models import DEFAULT_MODEL, pull
+from workers.engine.inspection import inspect_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_path():
+    """The default model. Only the first run on a machine downloads it."""
+    return pull(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def model_info(model_path):
+    return inspect_model(model_path)
