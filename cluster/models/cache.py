@@ -1,4 +1,4 @@
-"""Baton's model cache: converted files, and which files each hub id stands for. An entry is whole or absent."""
+"""The model cache: converted files, and the files that each hub id stands for."""
 
 import hashlib
 import json
