@@ -1,0 +1,3 @@
+from scripts.benchmarks.cli import main
+
+main()

@@ -1,0 +1,40 @@
+"""One subcommand for each benchmark."""
+
+import signal
+import sys
+
+import typer
+
+from scripts.benchmarks import commands
+from scripts.benchmarks.errors import BenchmarkError
+from workers.model import ModelError
+
+app = typer.Typer(
+    help="Baton's benchmarks. Runs are saved as they end, and a repeated command skips those it already has.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+for command in (
+    commands.targets,
+    commands.traces,
+    commands.offline,
+    commands.policies,
+    commands.run,
+    commands.report,
+    commands.forget,
+    commands.build_peer,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # Both must unwind, to stop the servers. A background job starts with SIGINT ignored, and would pass
+    # that on to the servers, which are stopped with it.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="scripts/benchmark")
+    except (BenchmarkError, ModelError) as error:
+        sys.exit(f"benchmark: {error}")
