@@ -1,0 +1,80 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from starlette.responses import Response
+
+from router.backend import Ended, Outcome
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_RETRY_SOON = {"Retry-After": "1"}
+
+
+@dataclass(frozen=True, slots=True)
+class Error:
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorResponse:
+    error: Error
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    def json(self) -> str:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return json.dumps(asdict(ErrorResponse(Error(str(self), kind, self.param, self.code))))
+
+    def response(self) -> Response:
+        return Response(self.json(), self.status, self.headers, "application/json")
+
+
+def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param=param, code=code)
+
+
+def unsupported(param: str, problem: str) -> ApiError:
+    return invalid(param, problem, "unsupported_parameter")
+
+
+def unknown_model(asked: str, served: str) -> ApiError:
+    message = f"The model {asked[:200]!r} does not exist. This server has {served!r}."
+    return ApiError(404, message, param="model", code="model_not_found")
+
+
+def unavailable(reason: str = "") -> ApiError:
+    return ApiError(503, reason or "No request can be served now.", code="unavailable", headers=_RETRY_SOON)
+
+
+def error_of(ended: Ended) -> ApiError | None:
+    match ended.outcome:
+        case Outcome.STOP | Outcome.LENGTH:
+            return None
+        case Outcome.QUEUE_FULL:
+            return ApiError(429, ended.reason or "The queue is full.", code="queue_full", headers=_RETRY_SOON)
+        case Outcome.UNAVAILABLE:
+            return unavailable(ended.reason)
+        case Outcome.CANCELLED:
+            return ApiError(503, ended.reason or "The request was cancelled.", code="cancelled")
+        case Outcome.FAILED:
+            return ApiError(500, ended.reason or "The request failed.", code="failed")

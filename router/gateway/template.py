@@ -1,0 +1,70 @@
+"""A model's chat template, rendered in a sandbox with the conventions of `transformers`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from router.gateway.errors import invalid
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's words for training. It changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+class ChatTemplate:
+    """A missing or broken template is an error only for chat requests: completions still work."""
+
+    def __init__(self, source: str | None, bos_text: str, eos_text: str) -> None:
+        self._special_tokens = {"bos_token": bos_text, "eos_token": eos_text}
+        self._template: Template | None = None
+        self._problem = "this model has no chat template"
+        if source:
+            try:
+                self._template = _environment().from_string(source)
+            except (TemplateError, SyntaxError, RecursionError) as error:
+                self._problem = f"this model's chat template does not compile ({error})"
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        if self._template is None:
+            raise invalid("messages", f"{self._problem}. Use /v1/completions.", "no_chat_template")
+        try:
+            return self._template.render(
+                messages=messages,
+                tools=None,
+                documents=None,
+                add_generation_prompt=True,
+                **self._special_tokens,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way that Python can.
+            raise invalid("messages", f"the model's chat template refused them: {error}") from None

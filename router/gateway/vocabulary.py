@@ -1,0 +1,22 @@
+"""What the gateway needs from a tokenizer. `workers.engine.vocabulary` has the real one."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Vocabulary(Protocol):
+    @property
+    def token_bytes(self) -> Sequence[bytes]:
+        """For every token id, what it adds to an answer."""
+
+    @property
+    def chat_template(self) -> str | None: ...
+
+    @property
+    def bos_text(self) -> str: ...
+
+    @property
+    def eos_text(self) -> str: ...
+
+    def tokenize(self, text: str) -> list[int]:
+        """Called from several threads. It must release the GIL if it takes long."""

@@ -1,0 +1,170 @@
+"""A gateway on a loopback socket, in front of a backend that does what the test says."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import queue
+import socket
+import threading
+
+import httpx
+import openai
+import uvicorn
+import uvloop
+
+from router.backend import ClusterStatus, DrainError, Ended, Outcome, Served, UnknownWorkerError, WorkerStatus
+from router.gateway.app import create_app
+from router.gateway.server import server_config
+from router.gateway.settings import GatewaySettings
+
+MODEL = "owner/model"
+CONTEXT_TOKENS = 256
+PATIENCE_S = 20
+SERVED = Served("prefill-0", "decode-0", 2305024, 1.2, 510.0, 2.9, 0, 0)
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class ScriptedBackend:
+    """Gives each request `tokens`, one for each turn of the loop, then `outcome` unless that is None."""
+
+    def __init__(self):
+        self.live = {}
+        self.reset()
+
+    def reset(self):
+        self.tokens = []
+        self.outcome = Outcome.STOP
+        self.reason = ""
+        self.refuse_in_submit = False
+        self.is_healthy = True
+        self.records = queue.Queue()
+        self.outcomes = queue.Queue()
+        self.states = {"prefill-0": "ready", "decode-0": "ready"}
+
+    def submit(self, record, listener):
+        self.live[record.request_id] = listener
+        self.records.put(record)
+        if self.refuse_in_submit:
+            self.end(record.request_id, self.outcome)
+        else:
+            asyncio.get_running_loop().call_later(0.001, self._play, record.request_id, iter(self.tokens))
+
+    def _play(self, request_id, tokens):
+        if request_id not in self.live:
+            return
+        if (token := next(tokens, None)) is not None:
+            self.live[request_id].on_token(token)
+            asyncio.get_running_loop().call_soon(self._play, request_id, tokens)
+        elif self.outcome is not None:
+            self.end(request_id, self.outcome)
+
+    def end(self, request_id, outcome):
+        if listener := self.live.pop(request_id, None):
+            self.outcomes.put(outcome)
+            listener.on_end(Ended(request_id, outcome, SERVED, 3, self.reason))
+
+    def healthy(self):
+        return self.is_healthy
+
+    def status(self):
+        workers = [
+            WorkerStatus(name, name.split("-")[0], state, "127.0.0.1", 4242, 0, 0, 0, 0, 0, 0, 16384, 0)
+            for name, state in self.states.items()
+        ]
+        return ClusterStatus(0, False, workers)
+
+    def metrics(self):
+        return b"baton_requests_total 7.0\n"
+
+    def drain(self, worker_id):
+        if [name for name, state in self.states.items() if state == "ready"] == [worker_id]:
+            raise DrainError(f"{worker_id} is the last worker")
+        self._set_state(worker_id, "draining")
+
+    def undrain(self, worker_id):
+        self._set_state(worker_id, "ready")
+
+    def _set_state(self, worker_id, state):
+        if worker_id not in self.states:
+            raise UnknownWorkerError(f"There is no worker {worker_id}")
+        self.states[worker_id] = state
+
+
+@dataclasses.dataclass
+class Gateway:
+    backend: ScriptedBackend
+    server: uvicorn.Server
+    port: int
+    http: httpx.Client
+
+    def sdk(self, api_key="none"):
+        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=api_key, max_retries=0)
+
+    def post(self, path, body):
+        # Unlike httpx's own encoder, this one lets NaN and lone surrogates through.
+        return self.http.post(path, content=json.dumps(body))
+
+    def complete(self, **fields):
+        return self.post("/v1/completions", {"prompt": "Hello", **fields})
+
+    def chat(self, **fields):
+        return self.post("/v1/chat/completions", {"messages": HELLO, **fields})
+
+    def record(self):
+        return self.backend.records.get(timeout=PATIENCE_S)
+
+    def outcome(self):
+        return self.backend.outcomes.get(timeout=PATIENCE_S)
+
+    def connect(self, data=b""):
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE_S)
+        connection.connect(("127.0.0.1", self.port))
+        connection.sendall(data)
+        return connection
+
+
+def raw_completion(**fields):
+    body = json.dumps({"prompt": "Hello", **fields}).encode()
+    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (
+        len(body),
+        body,
+    )
+
+
+def events(response):
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *blocks, rest = response.text.split("\n\n")
+    assert rest == ""
+    return [b if b == "data: [DONE]" else json.loads(b.removeprefix("data: ")) for b in blocks]
+
+
+def error_in(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+@contextlib.contextmanager
+def serving(vocabulary, **settings):
+    settings = GatewaySettings(**settings)
+    backend = ScriptedBackend()
+    app = create_app(backend, vocabulary, MODEL, CONTEXT_TOKENS, settings)
+    server = uvicorn.Server(server_config(app, settings))
+    listener = socket.create_server(("127.0.0.1", 0))
+    # Small kernel buffers, here and in `connect`, let a stalled reader show after a few events.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    port = listener.getsockname()[1]
+    thread = threading.Thread(target=lambda: uvloop.run(server.serve([listener])), daemon=True)
+    thread.start()
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S, trust_env=False) as http:
+            yield Gateway(backend, server, port, http)
+    finally:
+        server.should_exit = True
+        thread.join(PATIENCE_S)
+    assert not thread.is_alive()
+    assert not backend.live

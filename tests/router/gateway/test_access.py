@@ -1,0 +1,118 @@
+import logging
+
+import pytest
+from pydantic import ValidationError
+
+from router.gateway.settings import GatewaySettings, check_exposure
+from tests.router.gateway.harness import HELLO, MODEL, error_in, serving
+
+DRAIN = "/v1/cluster/workers/decode-0/drain"
+UNDRAIN = "/v1/cluster/workers/decode-0/undrain"
+
+
+def bearer(key):
+    return {"Authorization": b"Bearer " + key.encode()}
+
+
+@pytest.fixture(scope="module")
+def locked(vocabulary):
+    with serving(vocabulary, api_keys=["first-key", "second-key"], admin_key="admin-key") as gateway:
+        yield gateway
+
+
+def test_only_probes_and_metrics_are_open(locked):
+    paths = locked.http.get("/openapi.json").json()["paths"]
+    open_paths = {
+        path
+        for path, operations in paths.items()
+        for method in operations
+        if locked.http.request(method, path).status_code != 401
+    }
+    assert open_paths == {"/live", "/health", "/metrics"}
+
+
+@pytest.mark.parametrize("key", ["first-key", "second-key", "admin-key"])
+def test_every_key_may_use_the_model(locked, key):
+    assert locked.sdk(key).chat.completions.create(model=MODEL, messages=HELLO).model == MODEL
+
+
+@pytest.mark.parametrize("key", ["first-ke", "first-keyy", "clé"])
+def test_a_wrong_key_is_refused(locked, key):
+    assert error_in(locked.http.get("/v1/cluster", headers=bearer(key)), 401)["code"] == "invalid_api_key"
+
+
+@pytest.mark.parametrize("path", [DRAIN, UNDRAIN])
+def test_changes_take_the_admin_key(locked, path):
+    error_in(locked.http.post(path, headers=bearer("first-key")), 403)
+    assert locked.http.post(path, headers=bearer("admin-key")).status_code == 200
+
+
+def test_api_keys_without_an_admin_key_allow_no_change(vocabulary):
+    with serving(vocabulary, api_keys=["key"]) as gateway:
+        for headers in ({}, bearer("key")):
+            assert "gateway.admin_key" in error_in(gateway.http.post(DRAIN, headers=headers), 403)["message"]
+
+
+def test_an_admin_key_alone_locks_only_changes(vocabulary):
+    with serving(vocabulary, admin_key="admin-key") as gateway:
+        assert gateway.complete().status_code == 200
+        error_in(gateway.http.post(DRAIN), 401)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:8000", "localhost", "[::1]:8000"])
+def test_a_local_program_drains_a_keyless_cluster(gateway, host):
+    assert gateway.http.post(DRAIN, headers={"Host": host}).json()["state"] == "draining"
+    assert "last worker" in error_in(gateway.http.post("/v1/cluster/workers/prefill-0/drain"), 409)["message"]
+    assert gateway.http.post(UNDRAIN).json()["state"] == "ready"
+    assert error_in(gateway.http.post("/v1/cluster/workers/nobody/drain"), 404)["code"] == "worker_not_found"
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://page.example"},
+        {"Origin": "null"},
+        {"Origin": "http://localhost:3000"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "rebound.example:8000"},
+        {"Host": "127.0.0.1.rebound.example"},
+        {"X-Forwarded-For": "192.0.2.1"},
+    ],
+    ids=str,
+)
+def test_a_web_page_or_a_remote_client_cannot_drain_a_keyless_cluster(gateway, headers):
+    error_in(gateway.http.post(DRAIN, headers=headers), 403)
+    assert gateway.backend.states["decode-0"] == "ready"
+
+
+def test_prompts_and_keys_stay_out_of_the_log(locked, caplog, monkeypatch):
+    def break_down(record, listener):
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr(locked.backend, "submit", break_down)
+    caplog.set_level(logging.DEBUG, "uvicorn")
+    headers = {**bearer("first-key"), "Connection": "close"}
+    response = locked.http.post("/v1/completions", headers=headers, json={"prompt": "private"})
+    assert error_in(response, 500)["type"] == "server_error"
+    locked.http.get("/live")
+    assert "a bug" in caplog.text
+    assert "private" not in caplog.text
+    assert "first-key" not in caplog.text
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.example"])
+def test_listening_beyond_loopback_takes_a_key_or_the_opt_in(host):
+    with pytest.raises(ValueError, match=r"gateway\.allow_keyless_remote"):
+        check_exposure(host, GatewaySettings(admin_key="admin-key"))
+    check_exposure(host, GatewaySettings(api_keys=["key"]))
+    check_exposure(host, GatewaySettings(allow_keyless_remote=True))
+    check_exposure("127.0.0.1", GatewaySettings())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"api_keys": [""]}, {"admin_key": "hush hush"}, {"api_keys": ["hush"], "admin_key": "hush"}]
+)
+def test_unusable_keys_are_refused_without_being_shown(settings):
+    with pytest.raises(ValidationError) as raised:
+        GatewaySettings(**settings)
+    assert "hush" not in str(raised.value)

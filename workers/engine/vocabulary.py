@@ -1,0 +1,101 @@
+"""A model's tokenizer, loaded without its weights."""
+
+import ctypes
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import llama_cpp
+
+from workers.engine import library
+from workers.model import ModelError
+
+_RUN_CHARS = 2048
+_RUN = re.compile(r"[^\s!-/:-@\[-`{-~\u3002\uff0c]+|[\W_]+")
+"""No blank and no ASCII or Chinese punctuation, or else no letter and no digit."""
+
+
+class Vocabulary:
+    """Read-only once loaded, so any thread may use it."""
+
+    def __init__(self, path: Path) -> None:
+        library.initialize()
+        parameters = llama_cpp.llama_model_default_params()
+        parameters.vocab_only = True
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
+        if not model:
+            raise ModelError(f"Cannot read the vocabulary of {path}: {library.last_error()}")
+        # Not at exit: another thread may still be tokenizing then.
+        weakref.finalize(self, llama_cpp.llama_model_free, model).atexit = False
+        vocab = llama_cpp.llama_model_get_vocab(model)
+        if not vocab or llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelError(f"{path} has no tokenizer, so it cannot serve text.")
+        self._vocab = vocab
+        self._splits_by_regex = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+
+        self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.end_tokens = frozenset(t for t in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, t))
+        """The tokens that end generation."""
+        self.token_bytes = self._read_token_bytes()
+        """What each token adds to an answer, maybe part of a character. Control and end tokens add none."""
+
+        template = llama_cpp.llama_model_chat_template(model, None)
+        self.chat_template: str | None = template.decode(errors="replace") if template else None
+        bos = llama_cpp.llama_vocab_bos(vocab)
+        self.bos_text = self._spelling(bos)
+        self.eos_text = self._spelling(llama_cpp.llama_vocab_eos(vocab))
+        self._opening = bos if bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab) else None
+
+    def tokenize(self, text: str) -> list[int]:
+        """The tokens of a prompt, in which control tokens may be spelled out. Releases the GIL.
+
+        If the model wants a BOS token the result starts with it, whether or not the text did.
+        """
+        tokens: list[int] = []
+        for part in _cut_long_runs(text) if self._splits_by_regex else [text]:
+            tokens += self._tokenize(part.encode())
+        if self._opening is not None and tokens[:1] != [self._opening]:
+            tokens.insert(0, self._opening)
+        return tokens
+
+    def _tokenize(self, data: bytes) -> list[int]:
+        room = len(data) + 1
+        while True:
+            buffer = (llama_cpp.llama_token * room)()
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, room, False, True)
+            if count >= 0:
+                return buffer[:count]
+            room = -count
+
+    def _read_token_bytes(self) -> tuple[bytes, ...]:
+        buffer = ctypes.create_string_buffer(64)
+        table = []
+        for token in range(self.size):
+            while (
+                size := llama_cpp.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, False)
+            ) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            table.append(b"" if token in self.end_tokens else buffer.raw[:size])
+        return tuple(table)
+
+    def _spelling(self, token: int) -> str:
+        if token < 0:
+            return ""
+        spelling: bytes = llama_cpp.llama_vocab_get_text(self._vocab, token)
+        return spelling.decode(errors="replace")
+
+
+def _cut_long_runs(text: str) -> Iterator[str]:
+    """Cut inside runs of thousands of letters, or of blanks and signs. Any other text stays whole.
+
+    Many BPE tokenizers find words with `std::regex`, which recurses once for each character of a match.
+    A long enough word overflows the stack and kills the process.
+    """
+    start = 0
+    for cut in range(_RUN_CHARS, len(text) - _RUN_CHARS // 2, _RUN_CHARS):
+        if _RUN.fullmatch(text, cut - _RUN_CHARS // 2, cut + _RUN_CHARS // 2):
+            yield text[start:cut]
+            start = cut
+    yield text[start:]
