@@ -20,7 +20,7 @@ USE_GGUF_INSTEAD = (
 )
 
 # numpy has no bfloat16, so its bits are read as integers.
-_STORAGE_TYPES = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_STORAGE_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -82,7 +82,7 @@ def read_tensors(folder: Path) -> dict[str, StoredTensor]:
             if entry.dtype not in _STORAGE_TYPES:
                 raise UnsupportedCheckpoint(f"{name} is stored as {entry.dtype}, not as BF16, F16 or F32")
             extent = entry.data_range
-            size_bytes = prod(entry.shape) * _STORAGE_TYPES[entry.dtype].itemsize
+            size_bytes = prod(entry.shape) * np.dtype(_STORAGE_TYPES[entry.dtype]).itemsize
             if extent.size != size_bytes or extent.offset + extent.size > file.stat().st_size:
                 raise ModelError(f"{file} is cut short or damaged at the tensor {name}. Download it again.")
             tensors[name] = StoredTensor(file, extent.offset, entry.dtype, tuple(entry.shape))

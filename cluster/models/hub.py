@@ -63,14 +63,16 @@ class HubRepository:
                 f"{name} is neither a file or folder here nor a repository on the hub. "
                 "Check the spelling. For a private repository, set HF_TOKEN."
             ) from error
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            advice = "Check the name and HF_TOKEN." if status in (401, 403, 404) else "Try again later."
-            raise ModelError(f"The hub answered HTTP {status} for {name}. {advice}") from error
         except errors.OfflineModeIsEnabled as error:
             raise ModelError(f"{name} is not in Baton's cache, and HF_HUB_OFFLINE is set.") from error
         except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
+            # The client reports most failed downloads as a file that is missing from its cache.
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            if isinstance(cause, errors.HfHubHTTPError):
+                status = cause.response.status_code
+                advice = "Check the name and HF_TOKEN." if status in (401, 403, 404) else "Try again later."
+                raise ModelError(f"The hub answered HTTP {status} for {name}. {advice}") from error
             raise ModelError(
-                f"{name} is not in Baton's cache, and the download failed: {error.__cause__ or error}. "
+                f"{name} is not in Baton's cache, and the download failed: {cause or error}. "
                 "Check the network, or give a local file."
             ) from error

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 from cluster.models.checkpoint import UnsupportedCheckpoint, read_json
 
-_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM")
+_ARCHITECTURE = "LlamaForCausalLM"
 
 
 class _Identity(BaseModel):
@@ -31,7 +31,6 @@ class Rope(BaseModel):
 class LlamaConfig(BaseModel):
     """The fields of config.json that bear on the model's output, with the defaults of `transformers`."""
 
-    architectures: list[str]
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -53,7 +52,6 @@ class LlamaConfig(BaseModel):
     mlp_bias: bool = False
     rope_interleaved: bool = False
     partial_rotary_factor: float | None = None
-    sliding_window: int | None = 4096
     quantization_config: Any = None
     auto_map: dict[str, Any] | None = None
 
@@ -93,11 +91,9 @@ class TensorPlan:
 
 def read_config(folder: Path) -> LlamaConfig:
     path = folder / "config.json"
-    architectures = read_json(path, _Identity).architectures or ["not named in config.json"]
-    if architectures[0] not in _ARCHITECTURES:
-        raise UnsupportedCheckpoint(
-            f"its architecture is {architectures[0]}, and Baton converts only {' and '.join(_ARCHITECTURES)}"
-        )
+    architecture, *_ = read_json(path, _Identity).architectures or ["not named in config.json"]
+    if architecture != _ARCHITECTURE:
+        raise UnsupportedCheckpoint(f"its architecture is {architecture}, not {_ARCHITECTURE}")
     config = read_json(path, LlamaConfig)
     _check_layers(config)
     _check_rope(config.rope)
@@ -105,8 +101,7 @@ def read_config(folder: Path) -> LlamaConfig:
 
 
 def _check_layers(config: LlamaConfig) -> None:
-    is_mistral = config.architectures[0] == "MistralForCausalLM"
-    window = config.sliding_window if is_mistral else None
+    rotated_shares = {config.partial_rotary_factor, config.rope.partial_rotary_factor}
     departures = {
         "already quantized weights (quantization_config)": config.quantization_config is not None,
         "model code of its own (auto_map)": "AutoModelForCausalLM" in (config.auto_map or {}),
@@ -114,9 +109,7 @@ def _check_layers(config: LlamaConfig) -> None:
         "attention_bias": config.attention_bias,
         "mlp_bias": config.mlp_bias,
         "rope_interleaved": config.rope_interleaved,
-        "partial_rotary_factor": {config.partial_rotary_factor, config.rope.partial_rotary_factor}
-        - {None, 1},
-        "sliding_window attention": window is not None and window < config.max_position_embeddings,
+        "partial_rotary_factor": rotated_shares - {None, 1},
         "an odd head size": config.head_size % 2,
         "heads that do not divide among num_key_value_heads": config.num_attention_heads % config.kv_heads,
     }

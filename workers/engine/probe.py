@@ -66,7 +66,9 @@ def _load(path: Path) -> llama_cpp.llama_model_p:
     parameters.no_alloc = True
     parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
     parameters.n_gpu_layers = 0
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
+    model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(
+        os.fsencode(path), parameters
+    )
     if not model:
         raise ModelError(f"{path} is damaged, or is not a model that llama.cpp knows: {library.last_error()}")
     return model
