@@ -1,0 +1,29 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Model = Annotated[
+    str | None,
+    Option(
+        "--model", metavar="MODEL", help="A GGUF file, a hub GGUF repository or a safetensors checkpoint."
+    ),
+]
+Prefill = Annotated[int | None, Option("--prefill", metavar="N", help="Prefill workers.", show_default="1")]
+Decode = Annotated[int | None, Option("--decode", metavar="N", help="Decode workers.", show_default="1")]
+Config = Annotated[Path | None, Option("--config", metavar="FILE", help="A YAML file of settings.")]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A setting, such as decode.slots=16. May be repeated."),
+]
+Url = Annotated[str, Option("--url", metavar="URL", envvar="BATON_URL", help="The running cluster.")]
+ApiKey = Annotated[
+    str | None, Option("--api-key", metavar="KEY", envvar="BATON_API_KEY", help="One of gateway.api_keys.")
+]
+AdminKey = Annotated[
+    str | None, Option("--admin-key", metavar="KEY", envvar="BATON_ADMIN_KEY", help="gateway.admin_key.")
+]

@@ -1,0 +1,121 @@
+"""The HTTP client behind the commands that talk to a running cluster."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from cluster.errors import BatonError
+
+_TIMEOUT = httpx.Timeout(10)
+_STREAM_TIMEOUT = httpx.Timeout(10, read=None)
+"""A request may wait in the queue for any time before its first token."""
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+
+
+class Client:
+    def __init__(self, url: str, key: str | None) -> None:
+        # People paste the base URL that they gave to an OpenAI client.
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        try:
+            parsed = httpx.URL(self._url)
+        except httpx.InvalidURL as error:
+            raise BatonError(f"{url!r} is not a URL: {error}.") from None
+        if parsed.scheme not in ("http", "https") or not parsed.host or not 0 < (parsed.port or 1) < 2**16:
+            raise BatonError(f"{url!r} is not an HTTP URL, such as http://127.0.0.1:8000.")
+        key = (key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise BatonError("A key must be printable ASCII.")
+        self._http = httpx.Client(
+            base_url=parsed,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=_TIMEOUT,
+            # A proxy from the environment would reach its own loopback, not ours.
+            trust_env=parsed.host not in _LOOPBACK,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def status(self) -> dict[str, Any]:
+        with self._request("GET", "/v1/cluster") as response:
+            status = self._parse(response.read())
+        if "workers" not in status:
+            raise self._not_baton()
+        return status
+
+    def drain(self, worker_id: str) -> None:
+        self._change_worker(worker_id, "drain")
+
+    def undrain(self, worker_id: str) -> None:
+        self._change_worker(worker_id, "undrain")
+
+    def chat(self, prompt: str, parameters: Mapping[str, object]) -> Iterator[str]:
+        """Stream the answer's text. A parameter that is None takes the server's default."""
+        body = {**parameters, "messages": [{"role": "user", "content": prompt}], "stream": True}
+        with self._request("POST", "/v1/chat/completions", body, _STREAM_TIMEOUT) as response:
+            for data in _event_data(response):
+                if data == b"[DONE]":
+                    return
+                event = self._parse(data)
+                if "error" in event:
+                    raise BatonError(f"The answer broke off: {event['error']['message']}")
+                for choice in event.get("choices", ()):
+                    if text := choice["delta"].get("content"):
+                        yield text
+        raise BatonError(f"The answer broke off: {self._url} closed the stream.")
+
+    def _change_worker(self, worker_id: str, action: str) -> None:
+        with self._request("POST", f"/v1/cluster/workers/{quote(worker_id, safe='')}/{action}", {}):
+            pass
+
+    @contextmanager
+    def _request(
+        self, method: str, path: str, body: object = None, timeout: httpx.Timeout = _TIMEOUT
+    ) -> Iterator[httpx.Response]:
+        content = None if body is None else json.dumps(body)
+        headers = {"Content-Type": "application/json"} if content else {}
+        try:
+            with self._http.stream(
+                method, path, content=content, headers=headers, timeout=timeout
+            ) as response:
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield response
+        except httpx.ConnectError as error:
+            raise BatonError(f"Cannot reach {self._url} ({error}). Is `baton serve` running there?") from None
+        except httpx.HTTPError as error:
+            raise BatonError(f"The connection to {self._url} failed: {error}.") from None
+
+    def _refusal(self, response: httpx.Response) -> BatonError:
+        try:
+            message = json.loads(response.read())["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            message = f"{response.reason_phrase}. Is that a Baton cluster?"
+        return BatonError(f"{self._url} answered {response.status_code}: {message}")
+
+    def _parse(self, data: bytes) -> dict[str, Any]:
+        try:
+            value = json.loads(data)
+        except ValueError:
+            raise self._not_baton() from None
+        if not isinstance(value, dict):
+            raise self._not_baton()
+        return value
+
+    def _not_baton(self) -> BatonError:
+        return BatonError(f"{self._url} does not answer like a Baton cluster.")
+
+
+def _event_data(response: httpx.Response) -> Iterator[bytes]:
+    # httpx's `iter_lines` also splits at U+2028 and its kin, which a model can write.
+    pending = b""
+    for chunk in response.iter_bytes():
+        *lines, pending = (pending + chunk).split(b"\n")
+        yield from (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))

@@ -1,0 +1,87 @@
+"""Every key that a user can set."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from pydantic import BaseModel, Field, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from cluster.models import DEFAULT_MODEL
+from router.gateway.settings import GatewaySettings
+from router.settings import Disaggregate, RouterSettings
+from workers.settings import EngineSettings, Role, WorkerSettings
+
+
+class PoolSettings(WorkerSettings):
+    replicas: int = Field(1, ge=0)
+    """Workers in this role. One role may have none, unless `router.disaggregate` is `always`."""
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        env_prefix="BATON_",
+        env_nested_delimiter="__",
+        enable_decoding=False,
+    )
+
+    model: str = Field(DEFAULT_MODEL, min_length=1)
+    """A GGUF file, a hub GGUF repository such as `owner/repo:Q4_K_M`, or a safetensors checkpoint."""
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address that the HTTP server listens on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The HTTP port. Zero picks a free one."""
+    shutdown_grace_s: float = Field(25, ge=0)
+    """How long running requests may go on after SIGTERM."""
+    prefill: PoolSettings = PoolSettings.model_validate({})
+    decode: PoolSettings = PoolSettings.model_validate({})
+    router: RouterSettings = RouterSettings.model_validate({})
+    engine: EngineSettings = EngineSettings.model_validate({})
+    gateway: GatewaySettings = GatewaySettings.model_validate({})
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `load_settings` layers the sources itself, so that an error can say where its value came from.
+        return (init_settings,)
+
+    @model_validator(mode="after")
+    def _has_the_workers_it_needs(self) -> Self:
+        empty = [role for role in Role if role not in self.pools]
+        if not self.pools:
+            raise ValueError("prefill.replicas and decode.replicas are both 0: a cluster needs a worker")
+        if empty and self.router.disaggregate is Disaggregate.ALWAYS:
+            raise ValueError(
+                f"{empty[0]}.replicas is 0, but router.disaggregate=always needs a worker in each role"
+            )
+        return self
+
+    @property
+    def pools(self) -> dict[Role, PoolSettings]:
+        """The roles that have workers."""
+        pools = {Role.PREFILL: self.prefill, Role.DECODE: self.decode}
+        return {role: pool for role, pool in pools.items() if pool.replicas}
+
+
+def _leaves(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from _leaves(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(_leaves(Settings))
+"""By dotted key, such as `decode.slots`."""
+
+SECTIONS = frozenset(key.rpartition(".")[0] for key in FIELDS if "." in key)

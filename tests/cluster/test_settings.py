@@ -1,0 +1,190 @@
+import os
+import pickle
+
+import pytest
+
+from cluster.errors import SettingsError
+from cluster.settings.loading import load_settings
+from cluster.settings.schema import FIELDS, Settings
+from cluster.settings.variables import variable_name
+from scripts import settings_table
+
+SAMPLE = "version: 1\n# größer\nport: 9000\ndecode:\n  slots: 4\n  replicas: 2\n"
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_settings(monkeypatch):
+    for name in os.environ:
+        if name.startswith("BATON_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides, **flags):
+        path = tmp_path / "baton.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_settings(path, overrides, flags)
+
+    return load
+
+
+def refusal(call, *arguments, **options):
+    with pytest.raises(SettingsError) as caught:
+        call(*arguments, **options)
+    return str(caught.value)
+
+
+def test_later_sources_win_key_by_key(load, monkeypatch):
+    for name in ("KV_TOKENS", "THREADS", "REPLICAS"):
+        monkeypatch.setenv(f"BATON_DECODE__{name}", "200")
+    text = "decode: {slots: 100, kv_tokens: 100, threads: 100, replicas: 100}"
+    decode = load(text, "decode.threads=300", "decode.replicas=300", decode=400, port=None).decode
+    assert (decode.slots, decode.kv_tokens, decode.threads, decode.replicas) == (100, 200, 300, 400)
+
+
+def test_every_key_can_come_from_a_variable(monkeypatch):
+    for key, field in FIELDS.items():
+        text = {None: "null", (): "[]"}.get(field.default, str(field.default))
+        monkeypatch.setenv(variable_name(key), text)
+    settings = load_settings()
+    assert settings.model_dump() == Settings().model_dump()
+    assert settings.decode.model_fields_set == set(type(settings.decode).model_fields)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [("decode.slot", "decode.slots"), ("prot", "port"), ("decod.slots", "decode.slots"),
+     ("max_queue", "router.max_queue"), ("decode.deterministic", "engine.deterministic")],
+)  # fmt: skip
+def test_an_unknown_key_names_the_nearest_from_every_source(load, monkeypatch, wrong, right):
+    assert f"line 2: unknown setting {wrong!r}. Did you mean {right!r}?" in refusal(load, f"\n{wrong}: 1")
+    assert f"Did you mean {right!r}?" in refusal(load, "", f"{wrong}=1")
+    monkeypatch.setenv(variable_name(wrong), "1")
+    assert f"Did you mean {variable_name(right)!r}?" in refusal(load, "")
+
+
+def test_one_underscore_for_two_is_caught(monkeypatch):
+    monkeypatch.setenv("BATON_DECODE_SLOTS", "1")
+    assert "BATON_DECODE__SLOTS" in refusal(load_settings)
+
+
+def test_variables_that_are_not_settings_are_passed_over(monkeypatch):
+    for name, value in {
+        "BATON_CACHE_DIR": "cache",
+        "BATON_TRACES": "traces",
+        "BATON_API_KEY": "key",
+        "BATON_PORT": "tcp://10.0.0.1:8000",
+        "BATON_SERVICE_HOST": "10.0.0.1",
+        "BATON_GATEWAY_SERVICE_PORT_HTTP": "8000",
+        "BATON_PORT_8000_TCP_PROTO": "tcp",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert load_settings() == Settings()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(SAMPLE.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32")),
+        f"\ufeff{SAMPLE}".encode("utf-16-be"),
+        *(SAMPLE.replace("\n", ending) for ending in ("\r\n", "\r", " \t\n", "\n\n")),
+        SAMPLE.rstrip(),
+        SAMPLE.replace(" ", "\xa0"),
+        f"---\n{SAMPLE}---\n",
+        f"{SAMPLE}router:\n",
+        '{"port": "9000", "decode": {"slots": 4}, "decode.replicas": 2}',
+        "port: 09000\ndecode: {<<: {slots: 9, replicas: 2}, slots: 4}",
+    ],
+)
+def test_files_as_people_save_them(load, content):
+    assert load(content) == Settings(port=9000, decode={"slots": 4, "replicas": 2})
+
+
+def test_roles_can_share_an_anchor(load):
+    settings = load("prefill: &pool {slots: 4, threads: 2}\ndecode: {<<: *pool, threads: 3}")
+    assert (settings.prefill.threads, settings.decode.threads, settings.decode.slots) == (2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("port: 1\nport: 2", "line 2: port is set twice"),
+        ("decode: {slots: 1}\ndecode: {threads: 2}", "line 2: decode is set twice"),
+        ("decode: {slots: 1}\ndecode.slots: 2", "line 2: decode.slots is set twice"),
+        ("decode:\n\tslots: 4", "line 2: YAML does not allow a tab"),
+        ("port: 1\n---\nport: 2", "line 3: a second YAML document"),
+        ("future: 1\nversion: 2", "line 2: this Baton reads settings files of version 1"),
+        ("port:9000", "with a space after the colon"),
+        ("decode: 2", "the section decode must hold"),
+        ("port: {a: 1}", "port takes plain values"),
+        ("port:", "port: input should be a valid integer, but it is empty"),
+        ("port: 1:30", "not '1:30'"),
+        ("model: !secret name", "YAML tag"),
+        ("port: [1", "not valid YAML"),
+        ("&all {<<: *all}", "merged into itself"),
+        ("[" * 5000, "nested too deeply"),
+        ("\n# größer".encode("cp1252"), "line 2: this is not UTF-8"),
+        (SAMPLE.encode("utf-16-le")[:20], "no byte-order mark"),
+        ("port: 1\x1a", "U+001A"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_bad_file_is_refused_with_its_cause(load, content, words):
+    assert words in refusal(load, content)
+
+
+def test_a_missing_file(tmp_path):
+    assert "No such file" in refusal(load_settings, tmp_path / "missing.yaml")
+
+
+def test_bad_values_name_their_sources(load, monkeypatch):
+    monkeypatch.setenv("BATON_ROUTER__ORDER", "random")
+    message = refusal(load, "decode:\n  slots: 0", "shutdown_grace_s=nan", port=70000)
+    assert "line 2: decode.slots: input should be greater than or equal to 1, not '0'." in message
+    assert "BATON_ROUTER__ORDER: router.order: input should be 'priority'" in message
+    assert "--set: shutdown_grace_s: input should be a finite number" in message
+    assert "--port: port: input should be less than or equal to 65535" in message
+
+
+def test_set_needs_a_key_and_a_value(load):
+    assert "KEY=VALUE" in refusal(load, "", "decode.slots")
+    assert "decode is a section" in refusal(load, "", "decode=2")
+
+
+def test_null_restores_a_default(load):
+    assert load("decode: {threads: 4}", "decode.threads=null").decode.threads is None
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides"),
+    [
+        ("gateway: {api_keys: [0123, no=]}", []),
+        ("", ["gateway.api_keys=0123, no="]),
+        ("", ['gateway.api_keys=["0123", "no="]']),
+    ],
+)
+def test_keys_keep_their_spelling_also_through_pickle(load, content, overrides):
+    keys = pickle.loads(pickle.dumps(load(content, *overrides))).gateway.api_keys
+    assert [key.get_secret_value() for key in keys] == ["0123", "no="]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["api_keys: [open sesame]", "admin_key: open sesame", "admin_key: 'sesame", "api_keys: '[sesame'",
+     "api_keys: [sesame]\n  admin_key: sesame", "api_keys: ''"],
+)  # fmt: skip
+def test_a_bad_key_is_refused_and_not_repeated(load, content):
+    assert "sesame" not in refusal(load, f"gateway:\n  {content}").rpartition("baton.yaml")[2]
+
+
+def test_one_role_may_be_empty_unless_roles_are_strict(load):
+    assert list(load("", prefill=0).pools) == ["decode"]
+    assert "prefill.replicas is 0" in refusal(load, "router: {disaggregate: always}", prefill=0)
+    assert "both 0" in refusal(load, "", prefill=0, decode=0)
+
+
+def test_the_manual_is_in_step(load):
+    page = settings_table.PAGE.read_text(encoding="utf-8")
+    assert page == settings_table.updated(page), "Run: python -m scripts.settings_table"
+    assert load(page.split("```yaml")[1].split("```")[0]).decode.replicas == 2

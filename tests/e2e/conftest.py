@@ -1,0 +1,16 @@
+import signal
+
+import pytest
+
+from tests.e2e.harness import Cluster
+
+
+@pytest.fixture(scope="session")
+def cluster(model_path):
+    """One prefill and one decode worker in strict roles. Shared: leave it idle and whole."""
+    with Cluster(model_path, {"router.disaggregate": "always"}) as running:
+        yield running
+        # Ctrl-C on a running cluster is checked here, where it costs no further start.
+        assert running.stop(signal.SIGINT) == 130
+        assert running.survivors() == []
+        assert list(running.temp_dir.iterdir()) == []

@@ -1,0 +1,138 @@
+"""Starting and stopping. Starts are slow, so one test checks all that one start can show."""
+
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+
+from tests.e2e.harness import Cluster, baton, wait_until
+
+PRIVATE_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def assert_left_nothing(cluster):
+    assert cluster.survivors() == []
+    assert list(cluster.temp_dir.iterdir()) == []
+    assert "Traceback" not in cluster.output
+
+
+def write_decoys(folder):
+    for name in ("router", "workers"):
+        (folder / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
+
+
+def test_every_socket_is_on_loopback(cluster):
+    connections = [c for process in cluster.processes() for c in process.net_connections()]
+    addresses = {end.ip for c in connections for end in (c.laddr, c.raddr) if end}
+    assert len([c for c in connections if c.status == psutil.CONN_LISTEN]) >= 5
+    assert [address for address in addresses if not is_loopback(address)] == []
+
+
+def test_ray_runs_no_spare_process_and_does_not_demote_the_workers(cluster):
+    actors = {cluster.router_pid(), *cluster.worker_pids().values()}
+    others = [process for process in cluster.processes()[1:] if process.pid not in actors]
+    (keeper,) = cluster.processes()[0].children()
+    assert sorted(p.name() for p in others if p != keeper) == ["gcs_server", "raylet", "sh", "sh"]
+    assert [psutil.Process(pid).nice() for pid in actors] == [psutil.Process().nice()] * 3
+
+
+def test_status_lines_reach_the_output_plain_and_each_time(cluster):
+    line = r"^\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d prefill-0\] Prefill batch, "
+    before = len(re.findall(line, cluster.output, re.MULTILINE))
+    for _ in range(3):
+        cluster.client.completions.create(model=cluster.model, prompt="Once upon a time", max_tokens=1)
+    wait_until(lambda: len(re.findall(line, cluster.output, re.MULTILINE)) >= before + 3, "three lines")
+    assert "\x1b" not in cluster.output
+
+
+def test_a_temporary_cluster_answers_without_trying_to_leave_loopback(model_path, tmp_path):
+    probe = [*PRIVATE_NETWORK, "strace", "-o", os.devnull, "true"]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("needs strace, and the right to make a network namespace")
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto,sendmmsg", "-s0", "-o", trace]
+
+    result = baton(
+        *("run", "What is the capital of France?", "--model", model_path, "--max-tokens", 12),
+        *("--temperature", 0, "--set", "gateway.api_keys=sesame"),
+        prefix=[*PRIVATE_NETWORK, *strace],
+    )
+
+    assert result.returncode == 0, result.stderr
+    assert re.fullmatch(r"[^\n]*Paris.*\n", result.stdout, re.DOTALL)
+    calls = trace.read_text()
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls)
+    assert len(addresses) >= 10
+    assert {address for address in addresses if not is_loopback(address)} == set()
+    assert "htons(53)" not in calls
+
+
+def test_restarts_and_a_graceful_stop_in_awkward_surroundings(model_path, tmp_path):
+    write_decoys(tmp_path)
+    settings = {"prefill.replicas": 0, "gateway.api_keys": "sesame", "shutdown_grace_s": 100}
+    with (
+        socket.create_server(("127.0.0.1", 0)) as other_ray,
+        Cluster(
+            model_path, settings, cwd=tmp_path, env={"RAY_ADDRESS": f"127.0.0.1:{other_ray.getsockname()[1]}"}
+        ) as cluster,
+    ):
+        other_ray.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other_ray.accept()
+
+        def healthy():
+            with suppress(httpx.TransportError):
+                return cluster.http.get("/health").is_success
+
+        old_router, pids = cluster.router_pid(), cluster.worker_pids()
+        os.kill(old_router, signal.SIGTERM)
+        wait_until(lambda: cluster.router_pid() not in (None, old_router) and healthy(), "a new router")
+        assert cluster.worker_pids() == pids
+
+        stream = cluster.client.completions.create(
+            model=cluster.model, prompt="One", max_tokens=60, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(stream)
+        cluster.process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert cluster.wait_for_exit() == 0
+        assert_left_nothing(cluster)
+        assert "sesame" not in cluster.output
+
+
+def test_workers_that_cannot_load_give_one_message(model_path, tmp_path):
+    broken = tmp_path / "broken.gguf"
+    broken.write_bytes(model_path.read_bytes().replace(b"blk.0.attn_q.weight", b"blk.0.attn_x.weight", 1))
+    with Cluster(broken, wait=False) as cluster:
+        assert cluster.wait_for_exit() == 1
+        (message,) = re.findall(r"^Error: .*", cluster.output, re.MULTILINE)
+        assert re.match(r"Error: (prefill|decode)-0 could not start: .*blk.0.attn_q.weight", message)
+        assert_left_nothing(cluster)
+    broken.unlink()
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_start_that_is_cut_short_leaves_nothing(model_path, number, code):
+    def ray_is_starting():
+        with suppress(psutil.NoSuchProcess):
+            return any(process.name() == "gcs_server" for process in cluster.processes())
+
+    with Cluster(model_path, wait=False) as cluster:
+        wait_until(ray_is_starting, "Ray's first process")
+        assert cluster.stop(number) == code
+        # After SIGKILL the output ends a moment before the last process does.
+        wait_until(lambda: not cluster.survivors(), "the last process to end", timeout_s=10)
+        assert_left_nothing(cluster)
