@@ -1,0 +1,123 @@
+"""An engine without a model, for scheduler tests and simulations.
+
+It keeps real cells, so it runs out of room when llama.cpp would. Its logits depend on what every cell of a
+sequence holds, so wrong KV gives wrong tokens.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.engine.interface import Bytes, Chunk, EngineError, Layout, Logits
+from workers.scheduling.costs import StepCosts, StepShape
+
+VOCABULARY_SIZE = 61
+END_TOKEN = 0
+
+
+def _content(token: int, position: int) -> int:
+    return (token + 1) * (position * 7919 + 104729) % 1_000_003
+
+
+def expected_token(tokens: Sequence[int]) -> int:
+    """What greedy sampling gives after these tokens."""
+    return sum(_content(token, position) for position, token in enumerate(tokens)) % VOCABULARY_SIZE
+
+
+@dataclass(slots=True)
+class _Sequence:
+    cells: list[int] = field(default_factory=list)
+    total: int = 0
+
+
+class FakeEngine:
+    end_tokens = frozenset({END_TOKEN})
+
+    def __init__(
+        self,
+        layout: Layout,
+        costs: StepCosts | None = None,
+        spend: Callable[[float], None] = lambda seconds: None,
+        fingerprint: str = "fake",
+    ) -> None:
+        """`spend` is told how long each forward pass would take at these `costs`."""
+        self.layout = layout
+        self.fingerprint = fingerprint
+        self._costs = costs
+        self._spend = spend
+        self._sequences = [_Sequence() for _ in range(layout.sequence_ids)]
+        self._free = list(range(layout.cells))
+        self._contents = np.zeros(layout.cells, np.int64)
+        self._users = np.zeros(layout.cells, np.int32)
+
+    @property
+    def occupied_cells(self) -> int:
+        return self.layout.cells - len(self._free)
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        if sum(len(chunk.tokens) for chunk in chunks) > len(self._free):
+            raise EngineError("the KV cache is full")
+        logits = np.zeros((len(chunks), VOCABULARY_SIZE), np.float32)
+        rows = []
+        for row, (sequence_id, start, tokens, _, wants_logits) in zip(logits, chunks, strict=True):
+            sequence = self._sequences[sequence_id]
+            if start != len(sequence.cells):
+                raise EngineError(f"sequence {sequence_id} does not go on at position {start}")
+            if len(tokens) == 1:
+                cell, content = self._free.pop(), _content(tokens[0], start)
+                self._contents[cell], self._users[cell] = content, 1
+                sequence.cells.append(cell)
+                sequence.total += content
+            else:
+                positions = np.arange(start, start + len(tokens))
+                self._append(sequence, _content(np.asarray(tokens), positions))  # type: ignore[arg-type]
+            if wants_logits:
+                row[sequence.total % VOCABULARY_SIZE] = 10
+                rows.append(row)
+        if self._costs:
+            shape = StepShape.of(
+                ((chunk.start, len(chunk.tokens)) for chunk in chunks), self._costs.tile_tokens
+            )
+            self._spend(self._costs.step_s(shape))
+        return rows
+
+    def length(self, sequence_id: int) -> int:
+        return len(self._sequences[sequence_id].cells)
+
+    def share(self, source_id: int, target_id: int, end: int) -> None:
+        if not self.layout.shared or self.length(target_id) or end > self.length(source_id):
+            raise EngineError(f"sequence {target_id} cannot share {end} cells of {source_id}")
+        cells = self._sequences[source_id].cells[:end]
+        self._users[cells] += 1
+        self._sequences[target_id] = _Sequence(cells, int(self._contents[cells].sum()))
+
+    def trim(self, sequence_id: int, start: int) -> None:
+        sequence = self._sequences[sequence_id]
+        cells = np.array(sequence.cells[start:], np.intp)
+        del sequence.cells[start:]
+        sequence.total -= int(self._contents[cells].sum())
+        self._users[cells] -= 1
+        self._free += cells[self._users[cells] == 0].tolist()
+
+    def export_range(self, sequence_id: int, start: int, end: int) -> Bytes:
+        if not self.layout.shared and (start, end) != (0, self.length(sequence_id)):
+            raise EngineError("a private sequence moves only whole")
+        return np.append(start, self._contents[self._sequences[sequence_id].cells[start:end]]).tobytes()
+
+    def import_range(self, sequence_id: int, start: int, end: int, data: Bytes) -> bool:
+        if len(data) != 8 * (1 + end - start) or end - start > len(self._free):
+            return False
+        values = np.frombuffer(data, np.int64)
+        if values[0] != start or (start and not self.layout.shared):
+            return False
+        self._append(self._sequences[sequence_id], values[1:])
+        return True
+
+    def _append(self, sequence: _Sequence, contents: NDArray[np.int64]) -> None:
+        cells = self._free[-len(contents) :]
+        del self._free[-len(contents) :]
+        self._contents[cells], self._users[cells] = contents, 1
+        sequence.cells += cells
+        sequence.total += int(contents.sum())

@@ -1,0 +1,64 @@
+"""What the rest of Baton knows about an engine. llama.cpp's reasons stay behind it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits: TypeAlias = NDArray[np.float32]
+Bytes: TypeAlias = bytes | memoryview
+
+
+class EngineError(Exception):
+    """The engine refused something that the ledger allowed. The worker cannot go on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    shared: bool
+    """Sequences share cells and move in ranges. If not, each owns its state and moves whole."""
+    cells: int
+    sequence_ids: int
+    """Ids below this are the scheduler's to give out. The engine's scratch sequence is not among them."""
+    cell_bytes: int
+    tile_tokens: int
+    """A prompt chunk shorter than this runs on a much slower attention kernel."""
+    aligned: bool = False
+    """A prompt must be cut at multiples of `tile_tokens`, and at its end."""
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence, for one forward pass."""
+
+    sequence_id: int
+    start: int
+    tokens: Sequence[int]
+    is_prompt: bool
+    wants_logits: bool
+
+
+class Engine(Protocol):
+    layout: Layout
+    end_tokens: frozenset[int]
+    fingerprint: str
+    """Engines exchange KV only if this is equal. It covers the weights and the KV format."""
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        """The logits after each chunk that wants them. The caller may overwrite them."""
+
+    def length(self, sequence_id: int) -> int:
+        """The positions that the engine holds for a sequence."""
+
+    def share(self, source_id: int, target_id: int, end: int) -> None:
+        """Let an empty sequence use another's first `end` cells."""
+
+    def trim(self, sequence_id: int, start: int) -> None:
+        """Drop positions from `start` on."""
+
+    def export_range(self, sequence_id: int, start: int, end: int) -> Bytes:
+        """The KV of some positions. Valid until the next export."""
+
+    def import_range(self, sequence_id: int, start: int, end: int, data: Bytes) -> bool:
+        """Append exported KV to a sequence of length `start`. On failure the sequence is unchanged."""

@@ -1,0 +1,85 @@
+"""Choosing a token. The choice depends only on the request's tokens, its parameters and the logits."""
+
+from collections.abc import Sequence, Set
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from workers.engine.interface import Logits
+from workers.request import Sampling
+
+_GREEDY_BELOW = 1e-5
+_DRAW_BLOCK = 256
+_LARGEST = float(np.finfo(np.float32).max) / 2
+
+
+def sample(
+    logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int, end_tokens: Set[int]
+) -> int:
+    """The token that follows `tokens`. Overwrites `logits`."""
+    position = len(tokens) - prompt_length
+    for token, bias in sampling.logit_bias:
+        logits[token] += bias
+    _penalize(logits, sampling, tokens, prompt_length)
+    if sampling.ignore_eos or position < sampling.min_tokens:
+        for token in end_tokens:
+            logits[token] = -np.inf
+    if sampling.temperature < _GREEDY_BELOW:
+        return int(logits.argmax())
+
+    logits -= logits.max()
+    with np.errstate(over="ignore"):
+        logits /= sampling.temperature
+    weights = np.exp(logits, out=logits)
+    draw = (xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), sampling.seed) >> 11) / 2**53
+    candidates = _candidates(weights, sampling)
+    if candidates is None:
+        return _pick(weights, draw)
+    return int(candidates[_pick(weights[candidates], draw)])
+
+
+def _penalize(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = np.asarray(tokens)
+        values = logits[seen].astype(np.float64)
+        with np.errstate(over="ignore"):
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty).clip(-_LARGEST, _LARGEST)
+    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
+        seen, counts = np.unique(tokens[prompt_length:], return_counts=True)
+        logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+
+
+def _candidates(weights: Logits, sampling: Sampling) -> NDArray[np.intp] | None:
+    """The tokens that pass min-p, top-k and top-p, in that order, or None for all. The best weighs 1."""
+    candidates = np.flatnonzero(weights >= sampling.min_p) if sampling.min_p > 0 else None
+    kept = weights if candidates is None else weights[candidates]
+    if 0 < sampling.top_k < len(kept):
+        best = np.sort(np.argpartition(kept, -sampling.top_k)[-sampling.top_k :])
+        candidates, kept = best if candidates is None else candidates[best], kept[best]
+    if sampling.top_p < 1:
+        total = float(kept.sum())
+        # Tokens this light cannot add up to what top-p cuts off, so the sort need not see them.
+        heavy = np.flatnonzero(kept >= min(1.0, (1 - sampling.top_p) * total / len(kept)))
+        descending = np.sort(kept[heavy])[::-1]
+        last = np.searchsorted(descending.cumsum(dtype=np.float64), sampling.top_p * total)
+        nucleus = heavy[kept[heavy] >= descending[min(int(last), len(heavy) - 1)]]
+        candidates = nucleus if candidates is None else candidates[nucleus]
+    return candidates
+
+
+def _pick(weights: Logits, draw: float) -> int:
+    """Invert the distribution block by block: a running sum over a whole vocabulary is slow."""
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), _DRAW_BLOCK))
+    block, within = _locate(sums, draw)
+    start = block * _DRAW_BLOCK
+    return start + _locate(weights[start : start + _DRAW_BLOCK], within)[0]
+
+
+def _locate(weights: Logits, draw: float) -> tuple[int, float]:
+    """The index on which a draw from [0, 1) falls, and where in that index's share it falls."""
+    bounds = weights.cumsum(dtype=np.float64)
+    point = min(draw * bounds[-1], np.nextafter(bounds[-1], 0))
+    index = min(int(bounds.searchsorted(point, side="right")), len(bounds) - 1)
+    below = bounds[index - 1] if index else 0.0
+    return index, float((point - below) / (bounds[index] - below))

@@ -1,0 +1,100 @@
+"""How long a step takes on one worker, learned from the steps that it has run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+_SMOOTHING = 0.2
+_LARGEST_SURPRISE = 2.0
+"""One stalled step must not distort the average."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepCosts:
+    """A linear model. Attention costs are per token and cell of its context."""
+
+    base_s: float
+    decode_token_s: float
+    short_token_s: float
+    """In a prompt chunk shorter than a tile."""
+    attention_s: float
+    tiled_token_s: float
+    tiled_attention_s: float
+    tile_tokens: int
+
+    def decode_s(self, streams: int, cells: int) -> float:
+        """One token for each stream. `cells` is the sum of their contexts."""
+        return streams * self.decode_token_s + cells * self.attention_s
+
+    def short_s(self, start: int, count: int) -> float:
+        return count * (self.short_token_s + (start + count / 2) * self.attention_s)
+
+    def tiled_s(self, start: int, count: int) -> float:
+        return count * (self.tiled_token_s + (start + count / 2) * self.tiled_attention_s)
+
+    def chunk_s(self, start: int, count: int) -> float:
+        return self.short_s(start, count) if count < self.tile_tokens else self.tiled_s(start, count)
+
+    def affordable(self, start: int, limit: int, budget_s: float) -> int:
+        """The longest chunk of at most `limit` tokens that fits the budget."""
+        tiled = min(limit, int(budget_s / (self.tiled_s(start, limit) / limit)))
+        if tiled >= self.tile_tokens:
+            return tiled
+        short = int(budget_s / self.short_s(start, 1))
+        return max(0, min(short, limit, self.tile_tokens - 1))
+
+    def step_s(self, shape: "StepShape") -> float:
+        return sum(self._terms(shape))
+
+    def updated(self, shape: "StepShape", measured_s: float) -> Self:
+        """A moving average: each term takes the part of the error that its share of the step explains."""
+        terms = self._terms(shape)
+        predicted_s = sum(terms)
+        ratio = min(max(measured_s / predicted_s, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
+        gain = _SMOOTHING * predicted_s / sum(term * term for term in terms)
+        a, b, c, d, e, f = (
+            cost * (1 + (ratio - 1) * gain * term) for cost, term in zip(self._costs(), terms, strict=True)
+        )
+        return type(self)(a, b, c, d, e, f, self.tile_tokens)
+
+    def _costs(self) -> tuple[float, ...]:
+        return (
+            self.base_s,
+            self.decode_token_s,
+            self.short_token_s,
+            self.attention_s,
+            self.tiled_token_s,
+            self.tiled_attention_s,
+        )
+
+    def _terms(self, shape: "StepShape") -> list[float]:
+        amounts = (1, shape.decoded, shape.short, shape.attended, shape.tiled, shape.tiled_attended)
+        return [cost * amount for cost, amount in zip(self._costs(), amounts, strict=True)]
+
+
+@dataclass(slots=True)
+class StepShape:
+    """How much of each kind of work a step holds."""
+
+    decoded: int = 0
+    short: int = 0
+    attended: float = 0
+    tiled: int = 0
+    tiled_attended: float = 0
+
+    @classmethod
+    def of(cls, chunks: Iterable[tuple[int, int]], tile_tokens: int) -> Self:
+        """From each chunk's start and length."""
+        shape = cls()
+        for start, count in chunks:
+            attended = count * (start + count / 2)
+            if count >= tile_tokens:
+                shape.tiled += count
+                shape.tiled_attended += attended
+            else:
+                shape.attended += attended
+                if count == 1:
+                    shape.decoded += 1
+                else:
+                    shape.short += count
+        return shape
