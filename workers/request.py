@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class FinishReason(StrEnum):
@@ -51,8 +52,14 @@ class Record:
     output: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True, order=True)
-class Rank:
+class Key(NamedTuple):
+    """One placement of a request on one worker. Messages from an abandoned attempt match no key."""
+
+    request_id: str
+    attempt: int
+
+
+class Rank(NamedTuple):
     """A request's class: lower is more urgent, and equals are served by arrival.
 
     The router computes it once, on its own clock. Workers only compare ranks, so clocks need not agree.

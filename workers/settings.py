@@ -42,6 +42,8 @@ class EngineSettings(Section):
 class SchedulerSettings(Section):
     slots: int = Field(32, ge=1, le=MAX_SLOTS)
     """Requests that may hold memory at once."""
+    max_waiting: int = Field(256, ge=0)
+    """Requests that may wait on one worker, online and offline apart. The rest wait in the router."""
     kv_tokens: int = Field(16384, ge=32)
     """Cells in the KV pool."""
     capacity_policy: CapacityPolicyName = CapacityPolicyName.MAX_UTILIZATION
@@ -56,8 +58,8 @@ class SchedulerSettings(Section):
     """Requests share common prefixes, and finished ones stay as evictable cache."""
     max_batch_tokens: int = Field(512, ge=1, le=8192)
     """The most tokens in one step."""
-    target_step_ms: float = Field(60, gt=0)
-    """Prefill and offline work fill a step up to this long while the worker has online streams."""
+    target_step_ms: float | None = Field(None, gt=0)
+    """How far prompts and offline work fill a step beside online streams. Default: 4 lone steps, or 50."""
     prefill_step_ms: float = Field(400, gt=0)
     """The target for a step that no stream waits for. A new prompt may wait this long to start."""
     ageing_s: float = Field(15, ge=0)
@@ -69,7 +71,9 @@ class WorkerSettings(SchedulerSettings):
     """Default: a fair share of the cores that the process may use."""
     log_interval_steps: int = Field(40, ge=0)
     """Steps between `Decode batch` status lines. Zero logs every step."""
-    lease_s: float = Field(10, ge=2)
+    lease_s: float = Field(10, ge=3)
     """How long a reservation that the router does not renew, or KV that nobody acknowledges, is held."""
+    handoff_window_mib: int = Field(64, ge=1)
+    """Unacknowledged KV that this worker accepts from one sender."""
     watchdog_s: float = Field(30, gt=0)
     """A worker exits when a step takes this long and also far longer than its measured steps predict."""

@@ -1,0 +1,170 @@
+"""The batch decision: which tokens run now."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from workers.engine.interface import Layout
+from workers.scheduling.costs import StepCosts
+from workers.scheduling.job import Job
+from workers.settings import SchedulerSettings
+
+_LEAST_PREFILL_SHARE = 0.5
+"""Prompts get this much of the decode time even when decoding alone exceeds the target step."""
+_LEAST_TARGET_S = 0.05
+_TARGET_IN_LONE_STEPS = 4
+"""The default target step, in steps of a single stream, so that it suits small and large models alike."""
+_IMMINENT_TILES = 3
+"""A reservation that lacks no more KV than this is about to be a stream, and must not meet a long step."""
+_ONLINE_EXPECTED_S = 10.0
+"""For this long after online work, offline steps stay short enough to wake up for more."""
+
+
+class Work(NamedTuple):
+    job: Job
+    start: int
+    length: int
+    is_decode: bool
+
+
+@dataclass(slots=True)
+class Budget:
+    """What is left of one step."""
+
+    tokens: int
+    spent_s: float
+    target_s: float = math.inf
+    is_strict: bool = False
+    """Somebody is waiting for this step, so chunks are not rounded up to efficient sizes."""
+    work: list[Work] = field(default_factory=list)
+
+    @property
+    def left_s(self) -> float:
+        return self.target_s - self.spent_s
+
+    def spend(self, job: Job, length: int, seconds: float) -> None:
+        self.work.append(Work(job, job.computed, length, job.is_decoding))
+        self.tokens -= length
+        self.spent_s += seconds
+
+
+class Batcher:
+    def __init__(self, settings: SchedulerSettings, layout: Layout, costs: StepCosts) -> None:
+        self.costs = costs
+        self.overloaded = False
+        """First-token targets are lost anyway, so steps are sized for throughput."""
+        self._layout = layout
+        self._max_tokens = settings.max_batch_tokens
+        self.target_step_step_ms = settings.target_step_ms
+        self._prefill_target_s = settings.prefill_step_ms / 1000
+        self._ageing_s = settings.ageing_s
+        self._turn = 0
+        self._overdue_went_last = False
+        self._online_seen_s = -math.inf
+
+    @property
+    def target_step_s(self) -> float:
+        if self.target_step_step_ms is not None:
+            return self.target_step_step_ms / 1000
+        return max(_LEAST_TARGET_S, _TARGET_IN_LONE_STEPS * (self.costs.base_s + self.costs.decode_token_s))
+
+    def build(
+        self, running: list[Job], reserved: list[Job], shortest_waiters: Mapping[Job, int], now: float
+    ) -> list[Work]:
+        streams: tuple[list[Job], list[Job]] = ([], [])
+        prompts: tuple[list[Job], list[Job]] = ([], [])
+        for job in running:
+            (streams if job.is_decoding else prompts)[job.rank.offline].append(job)
+        (online_streams, offline_streams), (online_prompts, offline_prompts) = streams, prompts
+        online_reserved = [job for job in reserved if not job.rank.offline]
+        if online_streams or online_prompts or online_reserved:
+            self._online_seen_s = now
+
+        budget = Budget(self._max_tokens, self.costs.base_s)
+        # Leaving a stream out of a step shortens nobody's gap, so only the token limit applies to these.
+        self._add_streams(budget, online_streams)
+        if online_prompts:
+            imminent_tokens = _IMMINENT_TILES * self._layout.tile_tokens
+            is_streaming = online_streams or any(job.remaining <= imminent_tokens for job in online_reserved)
+            budget.is_strict = bool(is_streaming) and not self.overloaded
+            budget.target_s = self._prompt_target_s(budget)
+            self._add_prompts(budget, self._in_order(online_prompts, shortest_waiters, now), insist=True)
+        elif offline_streams or offline_prompts:
+            budget.is_strict = now - self._online_seen_s < _ONLINE_EXPECTED_S
+            budget.target_s = self.target_step_s if budget.is_strict else math.inf
+            self._add_streams(budget, offline_streams)
+            if not budget.is_strict:
+                budget.target_s = budget.spent_s + self._prefill_target_s
+            ordered = self._in_order(offline_prompts, shortest_waiters, now)
+            self._add_prompts(budget, ordered, insist=not budget.work)
+
+        self._turn += 1
+        for work in budget.work:
+            work.job.last_turn = self._turn
+        return budget.work
+
+    def _prompt_target_s(self, budget: Budget) -> float:
+        if self.overloaded:
+            return math.inf
+        if budget.is_strict:
+            return max(self.target_step_s, budget.spent_s * (1 + _LEAST_PREFILL_SHARE))
+        return self._prefill_target_s
+
+    def _add_streams(self, budget: Budget, jobs: list[Job]) -> None:
+        if len(jobs) > budget.tokens or budget.target_s < math.inf:
+            # The round-robin cursor: whoever has waited longest is next, however the set changes.
+            jobs.sort(key=lambda job: (job.rank, job.last_turn))
+        for job in jobs[: budget.tokens]:
+            seconds = self.costs.decode_s(1, job.computed)
+            if seconds > budget.left_s and budget.work:
+                break
+            budget.spend(job, 1, seconds)
+
+    def _in_order(self, jobs: list[Job], shortest_waiters: Mapping[Job, int], now: float) -> list[Job]:
+        """Most urgent, then shortest. The first class's overdue prompts share every other turn."""
+        jobs.sort(key=lambda job: (job.rank, min(job.remaining, shortest_waiters.get(job, math.inf))))
+        overdue = [
+            job for job in jobs[1:] if job.rank == jobs[0].rank and now - job.arrival_s >= self._ageing_s
+        ]
+        self._overdue_went_last = bool(overdue) and not self._overdue_went_last
+        if self._overdue_went_last:
+            next_in_ring = min(overdue, key=lambda job: (job.last_turn, job.serial))
+            jobs.remove(next_in_ring)
+            jobs.insert(0, next_in_ring)
+        return jobs
+
+    def _add_prompts(self, budget: Budget, jobs: list[Job], *, insist: bool) -> None:
+        """With `insist`, the first prompt makes progress even if that exceeds the target."""
+        for job in jobs:
+            length = self._chunk_length(budget, job, insist=insist and job is jobs[0])
+            if length == 0:
+                return
+            budget.spend(job, length, self.costs.chunk_s(job.computed, length))
+            if length < job.remaining:
+                return
+
+    def _chunk_length(self, budget: Budget, job: Job, *, insist: bool) -> int:
+        tile, remaining = self._layout.tile_tokens, job.remaining
+        prompt_left = len(job.record.prompt) - job.computed
+        is_aligned = self._layout.aligned and prompt_left > 0
+        if is_aligned:
+            remaining = prompt_left
+        limit = min(remaining, budget.tokens)
+        if limit <= 0:
+            return 0
+        length = (
+            limit if budget.left_s == math.inf else self.costs.affordable(job.computed, limit, budget.left_s)
+        )
+        if length == remaining:
+            return length
+        whole_tiles = length - length % tile
+        if is_aligned:
+            return whole_tiles or (min(remaining, tile) if insist else 0)
+        if budget.is_strict:
+            return whole_tiles or max(length, int(insist))
+        if not insist:
+            return whole_tiles
+        length = min(limit, whole_tiles or tile)
+        # A tail of less than a tile would run on the slow kernel, in a step of its own.
+        return remaining if remaining - length < tile and remaining <= limit else length

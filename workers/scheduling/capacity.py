@@ -1,0 +1,56 @@
+"""Capacity policies: how many cells a request must hold, and when newcomers are seated."""
+
+from workers.scheduling.job import Job
+from workers.settings import CapacityPolicyName, SchedulerSettings
+
+
+class CapacityPolicy:
+    joins_running_batch = True
+
+    def cells(self, job: Job) -> int:
+        """What a job must be granted to take part in the next step. Too little memory pauses somebody."""
+        raise NotImplementedError
+
+
+class GuaranteedNoEvict(CapacityPolicy):
+    def cells(self, job: Job) -> int:
+        return job.most_cells
+
+
+class StaticBatch(GuaranteedNoEvict):
+    joins_running_batch = False
+
+
+class MaxUtilization(CapacityPolicy):
+    def __init__(self, lookahead_steps: int) -> None:
+        self._extra_steps = lookahead_steps - 1
+
+    def cells(self, job: Job) -> int:
+        # A reservation's first step here is for the token that comes with its KV.
+        return min(len(job.tokens) + job.incoming + self._extra_steps, job.most_cells)
+
+
+class MaxRequests(MaxUtilization):
+    """Only slots run out: `check_settings` has made sure that the pool holds the longest request in each."""
+
+    def __init__(self) -> None:
+        super().__init__(lookahead_steps=1)
+
+
+def create_policy(settings: SchedulerSettings) -> CapacityPolicy:
+    return {
+        CapacityPolicyName.GUARANTEED_NO_EVICT: GuaranteedNoEvict(),
+        CapacityPolicyName.STATIC_BATCH: StaticBatch(),
+        CapacityPolicyName.MAX_UTILIZATION: MaxUtilization(settings.lookahead_steps),
+        CapacityPolicyName.MAX_REQUESTS: MaxRequests(),
+    }[settings.capacity_policy]
+
+
+def check_settings(settings: SchedulerSettings, context_tokens: int) -> None:
+    needed = settings.slots * context_tokens
+    if settings.capacity_policy is CapacityPolicyName.MAX_REQUESTS and needed > settings.kv_tokens:
+        raise ValueError(
+            f"max_requests counts only slots, and {settings.slots} slots of {context_tokens} tokens could "
+            f"overflow a pool of {settings.kv_tokens}: raise kv_tokens to {needed}, or lower slots or "
+            "engine.context_tokens"
+        )

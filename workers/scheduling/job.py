@@ -1,0 +1,95 @@
+"""A request on one worker."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from workers.request import FinishReason, Key, Rank, Record
+from workers.scheduling.memory_ops import Parked
+from workers.scheduling.prefix_cache import Holding
+
+
+class Stage(Enum):
+    WAITING = auto()
+    DISAGG_INIT = auto()
+    """Its slot and cells are reserved, and its KV is on the way from another worker."""
+    RUNNING = auto()
+    PAUSED = auto()
+    HANDING_OFF = auto()
+    """It computes no more here, and keeps its KV until the receiver has it."""
+    ENDED = auto()
+
+
+_NEXT_STAGES = {
+    Stage.WAITING: {Stage.DISAGG_INIT, Stage.RUNNING, Stage.ENDED},
+    Stage.DISAGG_INIT: {Stage.RUNNING, Stage.ENDED},
+    Stage.RUNNING: {Stage.PAUSED, Stage.HANDING_OFF, Stage.ENDED},
+    Stage.PAUSED: {Stage.RUNNING, Stage.ENDED},
+    Stage.HANDING_OFF: {Stage.ENDED},
+    Stage.ENDED: set(),
+}
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    key: Key
+    record: Record
+    rank: Rank
+    arrival_s: float
+    incoming: bool = False
+    """Its KV comes from another worker."""
+    prefill_only: bool = False
+    """It is handed off after one token."""
+
+    stage: Stage = field(default=Stage.WAITING, init=False)
+    tokens: list[int] = field(init=False)
+    hashes: list[int] = field(default_factory=list, init=False)
+    finish_reason: FinishReason | None = field(default=None, init=False)
+
+    holding: Holding | None = field(default=None, init=False)
+    granted: int = field(default=0, init=False)
+    """Positions that the ledger has promised it, shared ones included."""
+    computed: int = field(default=0, init=False)
+    """Positions whose KV the engine holds."""
+    parked: Parked | None = field(default=None, init=False)
+    unreported_hit: int | None = field(default=None, init=False)
+    """Cached tokens, from when it is seated until its first chunk."""
+
+    serial: int = field(default=0, init=False)
+    """Order of arrival."""
+    started: int = field(default=0, init=False)
+    """Order of first seating. A resumed job keeps its own, so that it is not the next victim again."""
+    last_turn: int = field(default=0, init=False)
+    """The step in which it last ran."""
+
+    def __post_init__(self) -> None:
+        self.tokens = [*self.record.prompt, *self.record.output]
+
+    def enter(self, stage: Stage) -> None:
+        if stage not in _NEXT_STAGES[self.stage]:
+            raise AssertionError(f"{self.key} cannot go from {self.stage.name} to {stage.name}")
+        self.stage = stage
+
+    @property
+    def sequence_id(self) -> int:
+        assert self.holding is not None
+        return self.holding.sequence_id
+
+    @property
+    def remaining(self) -> int:
+        """Tokens to compute before the next can be sampled."""
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.record.prompt)
+
+    @property
+    def is_decoding(self) -> bool:
+        return len(self.tokens) == self.computed + 1 and self.computed >= len(self.record.prompt)
+
+    @property
+    def most_cells(self) -> int:
+        """The worst case. The last token is sampled but never computed."""
+        if self.prefill_only:
+            return len(self.tokens)
+        return len(self.record.prompt) + self.record.sampling.max_tokens - 1

@@ -1,0 +1,128 @@
+"""Who holds slots and cells. llama.cpp cannot reserve memory, so every promise is kept here."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection
+
+from workers.engine.interface import Layout
+from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes, reusable_blocks
+from workers.scheduling.job import Job
+from workers.scheduling.memory_ops import MemoryOp, Park, Parked, Restore
+from workers.scheduling.prefix_cache import Block, PrefixCache
+
+_PARKED_PIECE_TOKENS = 4 * BLOCK_TOKENS
+
+
+class Ledger:
+    """Shared cells count once. Evictable cache counts as free, and goes only when its cells are written."""
+
+    def __init__(self, layout: Layout, *, slots: int, caching: bool, park_bytes: int) -> None:
+        self.total = layout.cells
+        self.slots = slots
+        self.caching = caching and layout.shared
+        self.seated: dict[Job, None] = {}
+        self._ranged = layout.shared
+        self._ops: list[MemoryOp] = []
+        self.cache = PrefixCache(layout.sequence_ids, self._ops)
+        self._granted_outside_blocks = 0
+        self._written_outside_blocks = 0
+        self._park_room = park_bytes // layout.cell_bytes
+
+    @property
+    def used(self) -> int:
+        return self._granted_outside_blocks + self.cache.pinned_count * BLOCK_TOKENS
+
+    @property
+    def free(self) -> int:
+        return self.total - self.used
+
+    @property
+    def evictable(self) -> int:
+        return (self.cache.block_count - self.cache.pinned_count) * BLOCK_TOKENS
+
+    @property
+    def written(self) -> int:
+        """Cells that are occupied in the engine."""
+        return self._written_outside_blocks + self.cache.block_count * BLOCK_TOKENS
+
+    def take_ops(self) -> list[MemoryOp]:
+        ops = self._ops.copy()
+        self._ops.clear()
+        return ops
+
+    def match(self, job: Job) -> list[Block]:
+        """The cached prefix that a job would start on."""
+        if not self.caching:
+            return []
+        extend_hashes(job.hashes, job.tokens, job.record.cache_salt)
+        prefix = self.cache.match(job.hashes, reusable_blocks(len(job.tokens)))
+        if job.parked and job.parked.end > len(prefix) * BLOCK_TOKENS:
+            # Parked KV is restored in whole pieces.
+            return prefix[: len(prefix) - len(prefix) % (job.parked.piece_tokens // BLOCK_TOKENS)]
+        return prefix
+
+    def cost(self, cells: int, prefix: list[Block]) -> int:
+        """What `used` would grow by if a job were granted `cells` on this prefix."""
+        return cells - BLOCK_TOKENS * bisect_left(prefix, True, key=lambda block: block.pins == 0)
+
+    def freed_by(self, jobs: Collection[Job], keeping: list[Block]) -> int:
+        """What `used` would shrink by if these jobs left, but the blocks in `keeping` stayed."""
+        pins = Counter(block for job in jobs if job.holding for block in job.holding.blocks)
+        unpinned = {block for block, count in pins.items() if block.pins == count}.difference(keeping)
+        return sum(job.granted for job in jobs) + BLOCK_TOKENS * (len(unpinned) - pins.total())
+
+    def seat(self, job: Job, cells: int, prefix: list[Block]) -> None:
+        job.holding = self.cache.open(prefix)
+        job.granted = job.computed = len(prefix) * BLOCK_TOKENS
+        self.seated[job] = None
+        self.grant(job, cells)
+        if job.parked and job.parked.end > job.computed:
+            missing = job.parked.end - job.computed
+            self.make_room(missing)
+            self._ops.append(Restore(job.sequence_id, job.parked, job.computed))
+            self.advance(job, missing)
+        self.unpark(job)
+
+    def grant(self, job: Job, cells: int) -> None:
+        self._granted_outside_blocks += cells - job.granted
+        job.granted = cells
+        if self.used > self.total or len(self.seated) > self.slots:
+            raise AssertionError(f"the ledger is overcommitted by {job.key}")
+
+    def make_room(self, cells: int) -> None:
+        """Evict enough cache for `cells` granted cells to be written."""
+        self.cache.shrink_to((self.total - self._written_outside_blocks - cells) // BLOCK_TOKENS)
+
+    def advance(self, job: Job, cells: int) -> None:
+        """Note that the engine has written a job's next cells. Each block that fills up can be shared."""
+        job.computed += cells
+        self._written_outside_blocks += cells
+        if job.holding is None or job.computed > job.granted:
+            raise AssertionError(f"{job.key} wrote cells that it was not granted")
+        blocks = job.holding.blocks
+        while self.caching and (len(blocks) + 1) * BLOCK_TOKENS <= job.computed:
+            extend_hashes(job.hashes, job.tokens, job.record.cache_salt)
+            self.cache.append(job.holding, job.hashes[len(blocks)])
+            self._granted_outside_blocks -= BLOCK_TOKENS
+            self._written_outside_blocks -= BLOCK_TOKENS
+
+    def release(self, job: Job) -> None:
+        assert job.holding is not None
+        in_blocks = len(job.holding.blocks) * BLOCK_TOKENS
+        self._granted_outside_blocks -= job.granted - in_blocks
+        self._written_outside_blocks -= job.computed - in_blocks
+        self.cache.retire(job.holding)
+        del self.seated[job]
+        job.holding, job.granted, job.computed = None, 0, 0
+
+    def park(self, job: Job) -> None:
+        """Copy a seated job's KV to host memory, if there is room."""
+        if 0 < job.computed <= self._park_room:
+            self._park_room -= job.computed
+            job.parked = Parked(job.computed, _PARKED_PIECE_TOKENS if self._ranged else job.computed)
+            self._ops.append(Park(job.sequence_id, job.parked))
+
+    def unpark(self, job: Job) -> None:
+        if job.parked:
+            self._park_room += job.parked.end
+            job.parked = None

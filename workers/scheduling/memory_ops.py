@@ -1,0 +1,46 @@
+"""What the ledger needs the engine to do. They run in order, before any other use of the engine."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+
+@dataclass(eq=False, slots=True)
+class Parked:
+    """A paused request's KV in host memory. The executor fills it, and it is freed with its last user."""
+
+    end: int
+    piece_tokens: int
+    pieces: list[bytes] = field(default_factory=list)
+
+    def ranges(self) -> list[tuple[int, int]]:
+        starts = range(0, self.end, self.piece_tokens)
+        return [(start, min(start + self.piece_tokens, self.end)) for start in starts]
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    source_id: int
+    target_id: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Trim:
+    sequence_id: int
+    start: int
+
+
+@dataclass(frozen=True, slots=True)
+class Park:
+    sequence_id: int
+    parked: Parked
+
+
+@dataclass(frozen=True, slots=True)
+class Restore:
+    sequence_id: int
+    parked: Parked
+    start: int
+
+
+MemoryOp: TypeAlias = Share | Trim | Park | Restore

@@ -1,0 +1,146 @@
+"""One worker's scheduler. A step is `schedule`, execute, `update`; jobs come and go between steps."""
+
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import count
+
+from workers.engine.interface import Layout
+from workers.request import FinishReason
+from workers.scheduling.batching import Batcher, Work
+from workers.scheduling.capacity import create_policy
+from workers.scheduling.costs import StepCosts, StepShape
+from workers.scheduling.job import Job, Stage
+from workers.scheduling.ledger import Ledger
+from workers.scheduling.memory_ops import MemoryOp
+from workers.scheduling.seating import Notice, Seating
+from workers.settings import SchedulerSettings
+
+
+class Verdict(StrEnum):
+    SEATED = "seated"
+    QUEUED = "queued"
+    FULL = "full"
+    INVALID = "invalid"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    memory_ops: list[MemoryOp]
+    work: list[Work]
+    shape: StepShape
+    running: list[Job]
+    reserved: list[Job]
+    paused: list[Job]
+    waiting: int
+    used_cells: int
+    streams: int
+    """Running jobs that are past their prompts."""
+    first_chunks: list[tuple[Job, int]]
+    """The prompts that begin in this step, each with the tokens that it found in the cache."""
+
+
+class Scheduler:
+    def __init__(
+        self, settings: SchedulerSettings, layout: Layout, costs: StepCosts, end_tokens: Set[int]
+    ) -> None:
+        self.ledger = Ledger(
+            layout, slots=settings.slots, caching=settings.prefix_cache, park_bytes=settings.park_mib << 20
+        )
+        self.batcher = Batcher(settings, layout, costs)
+        self._seating = Seating(
+            self.ledger, create_policy(settings), preempt_offline=settings.preempt_offline
+        )
+        self.queue = self._seating.queue
+        self._max_waiting = settings.max_waiting
+        self._longest = layout.cells if layout.shared else layout.cells // settings.slots
+        self._tile_tokens = layout.tile_tokens
+        self._end_tokens = end_tokens
+        self._serials = count()
+
+    def submit(self, job: Job) -> Verdict:
+        """After `FULL` or `INVALID` the scheduler does not know the job."""
+        record = job.record
+        if not record.prompt or job.generated >= record.sampling.max_tokens or job.most_cells > self._longest:
+            return Verdict.INVALID
+        job.serial = next(self._serials)
+        self.queue.add(job)
+        self._seating.settle()
+        if job.holding:
+            return Verdict.SEATED
+        if self.queue.unstarted(offline=job.rank.offline) > self._max_waiting:
+            self.end(job)
+            return Verdict.FULL
+        return Verdict.QUEUED
+
+    def end(self, job: Job) -> None:
+        """The one way out, whatever the reason. Idempotent."""
+        if job.stage is not Stage.ENDED:
+            self._seating.end(job)
+
+    def schedule(self, now: float) -> Plan:
+        self._seating.settle()
+        running = [job for job in self.ledger.seated if job.stage is Stage.RUNNING]
+        for job in running:
+            if job.remaining > 1:
+                self._seating.adopt_cached_blocks(job)
+        reserved = [job for job in self.ledger.seated if job.stage is Stage.DISAGG_INIT]
+        work = self.batcher.build(running, reserved, self.queue.shortest_waiters(), now)
+        self.ledger.make_room(sum(item.length for item in work))
+        first_chunks = []
+        for job, _, _, is_decode in work:
+            if job.unreported_hit is not None and not is_decode:
+                first_chunks.append((job, job.unreported_hit))
+            job.unreported_hit = None
+            self._seating.batch_started = True
+        return Plan(
+            memory_ops=self.ledger.take_ops(),
+            work=work,
+            shape=StepShape.of(((item.start, item.length) for item in work), self._tile_tokens),
+            running=running,
+            reserved=reserved,
+            paused=list(self.queue.paused),
+            waiting=len(self.queue),
+            used_cells=self.ledger.used,
+            streams=sum(job.is_decoding for job in running),
+            first_chunks=first_chunks,
+        )
+
+    def update(self, plan: Plan, sampled: Iterable[tuple[Job, int]], elapsed_s: float) -> None:
+        """Take in an executed plan, with a token for each job whose chunk reached its end."""
+        for job, _, length, _ in plan.work:
+            self.ledger.advance(job, length)
+        for job, token in sampled:
+            job.tokens.append(token)
+            if token in self._end_tokens:
+                job.finish_reason = FinishReason.STOP
+            elif job.generated >= job.record.sampling.max_tokens:
+                job.finish_reason = FinishReason.LENGTH
+            if job.finish_reason:
+                self.end(job)
+            elif job.prefill_only:
+                job.enter(Stage.HANDING_OFF)
+        self.batcher.costs = self.batcher.costs.updated(plan.shape, elapsed_s)
+
+    def expect_kv(self, job: Job, end: int) -> bool:
+        """Make room for a reservation's KV up to `end`. A stream that moves here may have outgrown it."""
+        if end > min(job.granted + self.ledger.free, job.most_cells):
+            return False
+        self.ledger.grant(job, max(end, job.granted))
+        self.ledger.make_room(end - job.computed)
+        return True
+
+    def run_locally(self, job: Job, tokens: Iterable[int]) -> None:
+        """End a reservation's wait. `tokens` are those it lacks, and the KV it lacks is computed here."""
+        job.tokens.extend(tokens)
+        if job.stage is Stage.WAITING:
+            self.queue.remove(job)
+            job.incoming = False
+            self.queue.add(job)
+        else:
+            job.incoming = False
+            job.enter(Stage.RUNNING)
+
+    def take_notices(self) -> list[Notice]:
+        notices, self._seating.notices = self._seating.notices, []
+        return notices

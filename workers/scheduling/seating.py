@@ -1,0 +1,186 @@
+"""The capacity decision: who may hold memory, and who gives way."""
+
+from dataclasses import dataclass
+from itertools import count
+from typing import TypeAlias
+
+from workers.request import Rank
+from workers.scheduling.blocks import BLOCK_TOKENS, count_common, reusable_blocks
+from workers.scheduling.capacity import CapacityPolicy
+from workers.scheduling.job import Job, Stage
+from workers.scheduling.ledger import Ledger
+from workers.scheduling.prefix_cache import Block
+from workers.scheduling.waiting import WaitingQueue
+
+_RESUME_HEADROOM_STEPS = 16
+"""A paused job resumes only if all running jobs can then go on for this long. It prevents thrashing."""
+_WORTH_A_TRANSFER_WAIT_BLOCKS = 4
+"""KV on its way from another worker may be queued behind anything, so a short prefix is not waited for."""
+
+
+@dataclass(frozen=True, slots=True)
+class JobSeated:
+    job: Job
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class JobPreempted:
+    """A running job is now paused. A reservation is revoked, which ends it on this worker."""
+
+    job: Job
+    by: Rank
+    revoked: bool
+
+
+Notice: TypeAlias = JobSeated | JobPreempted
+
+
+def _standing(job: Job) -> tuple[Rank, int]:
+    """The highest gives way first: offline, then the lowest priority, then the last started."""
+    return job.rank, job.started
+
+
+class Seating:
+    def __init__(self, ledger: Ledger, policy: CapacityPolicy, *, preempt_offline: bool) -> None:
+        self.queue = WaitingQueue()
+        self.notices: list[Notice] = []
+        self.batch_started = False
+        self._ledger = ledger
+        self._policy = policy
+        self._preempt_offline = preempt_offline
+        self._starts = count()
+
+    def settle(self) -> None:
+        """Give running jobs what their next step needs, then seat newcomers in order."""
+        self._grow()
+        self.queue.wake()
+        while (job := self.queue.first()) and self._seat_or_pass_over(job):
+            self.queue.wake()
+
+    def end(self, job: Job) -> None:
+        if job.holding:
+            self._ledger.release(job)
+        else:
+            self.queue.remove(job)
+            self._ledger.unpark(job)
+        job.enter(Stage.ENDED)
+
+    def adopt_cached_blocks(self, job: Job) -> None:
+        """Let a job in mid-prefill skip what a more urgent one has computed since."""
+        ledger, next_block = self._ledger, job.computed // BLOCK_TOKENS
+        if next_block >= min(len(job.hashes), reusable_blocks(len(job.tokens))):
+            return
+        if job.hashes[next_block] not in ledger.cache:
+            return
+        prefix, cells = ledger.match(job), job.granted
+        if ledger.cost(cells, prefix) <= ledger.free + ledger.freed_by([job], keeping=prefix):
+            ledger.release(job)
+            ledger.seat(job, cells, prefix)
+            if job.unreported_hit is not None:
+                job.unreported_hit = job.computed
+
+    def _grow(self) -> None:
+        ledger, policy = self._ledger, self._policy
+        growing = [
+            (job, cells)
+            for job in ledger.seated
+            if job.stage is Stage.RUNNING and (cells := policy.cells(job)) > job.granted
+        ]
+        if sum(cells - job.granted for job, cells in growing) > ledger.free:
+            growing.sort(key=lambda growth: _standing(growth[0]))
+        for job, cells in growing:
+            while job.stage is Stage.RUNNING and cells - job.granted > ledger.free:
+                yielding = (other for other in ledger.seated if self._gives_way(other, to=job))
+                self._preempt(max(yielding, key=_standing), by=job)
+            if job.stage is Stage.RUNNING:
+                ledger.grant(job, cells)
+
+    def _gives_way(self, job: Job, to: Job) -> bool:
+        return job.stage is Stage.RUNNING or self._is_displaced(job, by=to)
+
+    def _is_displaced(self, job: Job, by: Job) -> bool:
+        outranked = self._preempt_offline and job.rank.offline and not by.rank.offline
+        return outranked and job.stage is not Stage.HANDING_OFF
+
+    def _seat_or_pass_over(self, job: Job) -> bool:
+        """False if the line has to stop at this job."""
+        ledger = self._ledger
+        prefix = ledger.match(job)
+        if awaited := self._producer_of_next_block(job, len(prefix)):
+            self.queue.pass_over_first(*awaited)
+            return True
+        cells = self._policy.cells(job)
+        victims = self._victims(job, cells, prefix)
+        if victims is None:
+            return False
+        for victim in victims:
+            self._preempt(victim, by=job)
+        if not ledger.seated:
+            self.batch_started = False
+        self.queue.remove(job)
+        ledger.seat(job, cells, prefix)
+        if job.stage is Stage.WAITING:
+            job.started = next(self._starts)
+            self.notices.append(JobSeated(job, job.computed))
+        job.unreported_hit = job.computed
+        job.enter(Stage.DISAGG_INIT if job.incoming else Stage.RUNNING)
+        return True
+
+    def _producer_of_next_block(self, job: Job, block: int) -> tuple[Job, int] | None:
+        """A job at least as urgent that is about to have this one's next block, and the cells they share."""
+        limit = min(reusable_blocks(len(job.tokens)), len(job.hashes))
+        if job.stage is Stage.PAUSED or block >= limit:
+            return None
+        for other in self._ledger.seated:
+            if len(other.hashes) <= block or other.hashes[block] != job.hashes[block]:
+                continue
+            if other.stage is Stage.HANDING_OFF or other.rank > job.rank:
+                continue
+            common = min(count_common(job.hashes, other.hashes), limit)
+            # A sender never waits for a transfer: two workers could be waiting for each other's.
+            if other.incoming and (job.prefill_only or common - block < _WORTH_A_TRANSFER_WAIT_BLOCKS):
+                continue
+            return other, common * BLOCK_TOKENS
+        return None
+
+    def _victims(self, job: Job, cells: int, prefix: list[Block]) -> list[Job] | None:
+        """The fewest offline jobs, lowest first, that must go for this one. None if that would not do."""
+        ledger = self._ledger
+        is_closed = self.batch_started and not self._policy.joins_running_batch
+        spare_slots = ledger.slots - len(ledger.seated)
+        missing = ledger.cost(cells, prefix) - ledger.free
+        if job.stage is Stage.PAUSED:
+            missing += self._headroom(job)
+
+        def suffices(victims: list[Job]) -> bool:
+            if len(victims) == len(ledger.seated):
+                return True
+            has_slot = not is_closed and spare_slots + len(victims) > 0
+            return has_slot and (missing <= 0 or ledger.freed_by(victims, keeping=prefix) >= missing)
+
+        if suffices([]):
+            return []
+        candidates = [other for other in ledger.seated if self._is_displaced(other, by=job)]
+        if not candidates or not suffices(candidates):
+            return None
+        candidates.sort(key=_standing, reverse=True)
+        return next(candidates[:n] for n in range(1, len(candidates) + 1) if suffices(candidates[:n]))
+
+    def _headroom(self, resumed: Job) -> int:
+        return sum(
+            min(_RESUME_HEADROOM_STEPS, job.most_cells - self._policy.cells(job))
+            for job in (resumed, *self._ledger.seated)
+            if not self._is_displaced(job, by=resumed)
+        )
+
+    def _preempt(self, job: Job, by: Job) -> None:
+        revoked = job.stage is Stage.DISAGG_INIT
+        self.notices.append(JobPreempted(job, by.rank, revoked))
+        if revoked:
+            self.end(job)
+            return
+        self._ledger.park(job)
+        self._ledger.release(job)
+        job.enter(Stage.PAUSED)
+        self.queue.add(job)
