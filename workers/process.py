@@ -1,0 +1,128 @@
+"""A worker's process: the engine, the sockets and the step loop."""
+
+import gc
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import zmq
+
+from workers.engine.calibration import calibrate
+from workers.engine.interface import Bytes, Engine
+from workers.links import PeerLinks, RouterLink
+from workers.model import ModelInfo
+from workers.scheduling.costs import StepCosts
+from workers.settings import EngineSettings, Role, WorkerSettings
+from workers.watchdog import Watchdog
+from workers.wire import codec
+from workers.wire import messages as wire
+from workers.wire.keys import ClusterKeys
+from workers.wire.sockets import Network
+from workers.worker import Worker
+
+_log = logging.getLogger("baton.worker")
+
+_SHORTEST_SESSION_S = 0.5
+"""A worker that is turned away waits this long before it asks again."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSpec:
+    worker_id: str
+    role: Role
+    model: ModelInfo
+    settings: WorkerSettings
+    engine: EngineSettings
+    keys: ClusterKeys
+    host: str = "127.0.0.1"
+
+
+def load_engine(spec: WorkerSpec) -> tuple[Engine, StepCosts]:
+    # Imported here so that processes that only describe workers do not load llama.cpp.
+    from workers.engine.llama import LlamaEngine
+
+    settings = spec.settings
+    engine = LlamaEngine(
+        spec.model,
+        spec.engine,
+        kv_tokens=settings.kv_tokens,
+        slots=settings.slots,
+        threads=settings.threads or 1,
+        max_batch_tokens=settings.max_batch_tokens,
+    )
+    return engine, calibrate(engine)
+
+
+class WorkerProcess:
+    def __init__(
+        self, spec: WorkerSpec, load: Callable[[WorkerSpec], tuple[Engine, StepCosts]] = load_engine
+    ) -> None:
+        engine, costs = load(spec)
+        self._network = Network(spec.keys)
+        self._peers = PeerLinks(self._network, spec.host)
+        self._worker = Worker(engine, spec.settings, costs, self, time.monotonic)
+        self._watchdog = Watchdog(spec.settings.watchdog_s, lambda: self._worker.expected_step_s, _exit_hung)
+        self._profile = self._worker.profile(
+            spec.worker_id, spec.role, spec.host, os.getpid(), self._peers.endpoint, spec.model.fingerprint
+        )
+        codec.prepare()
+        # What exists now lives for ever, and scanning it again would pause the streams.
+        gc.freeze()
+
+    def run(self, locate_router: Callable[[], str]) -> NoReturn:
+        self._watchdog.start()
+        last_reason = None
+        while True:
+            self._router = RouterLink(self._network, locate_router())
+            joined_s = time.monotonic()
+            self._router.send(self._worker.join(self._profile))
+            reason = self._serve()
+            self._watchdog.rest()
+            self._router.close()
+            if reason != last_reason:
+                _log.warning(
+                    "Dropping %d requests to join the router anew: %s", len(self._worker.jobs), reason
+                )
+            last_reason = reason
+            time.sleep(max(0.0, joined_s + _SHORTEST_SESSION_S - time.monotonic()))
+
+    def report(self, report: wire.Report) -> None:
+        self._router.send(report)
+
+    def send_range(self, endpoint: str, header: wire.KvRange, payload: Bytes) -> None:
+        self._peers.send_range(endpoint, header, payload)
+
+    def _serve(self) -> str:
+        """Run steps until the router is lost, and say how."""
+        worker, peers = self._worker, self._peers
+        while True:
+            self._watchdog.kick()
+            for command in self._router.receive():
+                if isinstance(command, wire.Dismiss):
+                    return command.reason
+                worker.handle(command)
+            for acknowledged in peers.receive_acknowledgements():
+                worker.receive_acknowledgement(acknowledged)
+            for sender, header, payload in peers.receive_ranges():
+                peers.acknowledge(sender, worker.receive_range(header, payload))
+            if not worker.step():
+                self._wait()
+
+    def _wait(self) -> None:
+        self._watchdog.rest()
+        self._peers.close_idle(self._worker.sender.endpoints())
+        deadline_s = self._worker.next_deadline_s()
+        timeout_ms = None if deadline_s is None else math.ceil(max(0, deadline_s - time.monotonic()) * 1000)
+        poller = zmq.Poller()
+        for socket in (self._router.socket, self._router.monitor, *self._peers.sockets()):
+            poller.register(socket, zmq.POLLIN)
+        poller.poll(timeout_ms)
+
+
+def _exit_hung(stalled_s: float) -> None:
+    _log.critical("A step has hung for %.0f s; exiting so that the worker is restarted", stalled_s)
+    os._exit(1)

@@ -1,0 +1,51 @@
+"""Status lines in SGLang's format, so that the tools that operators have can read them."""
+
+import logging
+
+from workers.scheduling.scheduler import Plan
+
+_log = logging.getLogger("baton.status")
+
+
+def _ratio(amount: float, whole: float) -> float:
+    return amount / whole if whole > 0 else 0.0
+
+
+class StatusLines:
+    def __init__(self, interval_steps: int, kv_total: int, now: float) -> None:
+        self._interval_steps = interval_steps
+        self._kv_total = kv_total
+        self._last_line_s = now
+        self._steps = 0
+        self._generated = 0
+
+    def log(self, plan: Plan, step_s: float, now: float) -> None:
+        """The figures are the plan's: those from when the step was scheduled."""
+        prompt_lengths = [work.length for work in plan.work if not work.is_decode]
+        usage = _ratio(plan.used_cells, self._kv_total)
+        if prompt_lengths:
+            _log.info(
+                "Prefill batch, #new-seq: %d, #new-token: %d, #cached-token: %d, token usage: %.2f, "
+                "#running-req: %d, #queue-req: %d, input throughput (token/s): %.2f",
+                len(prompt_lengths),
+                sum(prompt_lengths),
+                sum(hit for _, hit in plan.first_chunks),
+                usage,
+                plan.streams,
+                plan.waiting,
+                _ratio(sum(prompt_lengths), step_s),
+            )
+        if decoded := len(plan.work) - len(prompt_lengths):
+            self._steps += 1
+            self._generated += decoded
+            if self._steps >= self._interval_steps:
+                _log.info(
+                    "Decode batch, #running-req: %d, #token: %d, token usage: %.2f, "
+                    "gen throughput (token/s): %.2f, #queue-req: %d",
+                    plan.streams,
+                    plan.used_cells,
+                    usage,
+                    _ratio(self._generated, now - self._last_line_s),
+                    plan.waiting,
+                )
+                self._last_line_s, self._steps, self._generated = now, 0, 0

@@ -1,0 +1,261 @@
+"""One worker, without its sockets. Every worker can prefill and decode; its role is the router's policy."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from workers.engine.interface import Bytes, Engine
+from workers.executor import Executor
+from workers.handoff import Sender, import_range
+from workers.request import Key
+from workers.scheduling.costs import StepCosts
+from workers.scheduling.job import Job, Stage
+from workers.scheduling.scheduler import Plan, Scheduler, Verdict
+from workers.scheduling.seating import JobSeated
+from workers.settings import Role, WorkerSettings
+from workers.status import StatusLines
+from workers.wire import messages as wire
+
+_log = logging.getLogger("baton.worker")
+
+_LEASE_STEPS = 5
+"""A receiver acknowledges between its steps, so on a slow model a lease lasts at least this many."""
+
+
+class Outbox(Protocol):
+    def report(self, report: wire.Report) -> None: ...
+
+    def send_range(self, endpoint: str, header: wire.KvRange, payload: Bytes) -> None:
+        """`payload` is valid only during the call."""
+
+
+@dataclass(slots=True)
+class _Reservation:
+    deadline_s: float
+    received_bytes: int = 0
+
+
+class Worker:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: WorkerSettings,
+        costs: StepCosts,
+        outbox: Outbox,
+        clock: Callable[[], float],
+    ) -> None:
+        self.scheduler = Scheduler(settings, engine.layout, costs, engine.end_tokens)
+        self.sender = Sender(engine, outbox.send_range)
+        self.jobs: dict[Key, Job] = {}
+        self.expected_step_s = 0.0
+        """How long the step under way should take."""
+        self._executor = Executor(engine, clock)
+        self._status = StatusLines(settings.log_interval_steps, engine.layout.cells, clock())
+        self._outbox = outbox
+        self._clock = clock
+        self._lease_s = settings.lease_s
+        self._window_bytes = settings.handoff_window_mib << 20
+        self._reservations: dict[Job, _Reservation] = {}
+        self._tokens: list[wire.Token] = []
+        self._events: list[wire.Event] = []
+        self._prompt_tokens_computed = 0
+        self._is_report_due = False
+
+    def handle(self, command: wire.Command) -> None:
+        match command:
+            case wire.Start(key, record, rank, destination):
+                job = Job(key, record, rank, self._clock(), prefill_only=destination is not None)
+                if self._submit(job) and destination:
+                    self.sender.begin(job, destination)
+            case wire.Reserve(key, record, rank):
+                job = Job(key, record, rank, self._clock(), incoming=True)
+                if self._submit(job):
+                    self._reservations[job] = _Reservation(self._lease_deadline_s())
+            case wire.Renew(keys):
+                for key in keys:
+                    if key in self.jobs and (reservation := self._reservations.get(self.jobs[key])):
+                        reservation.deadline_s = self._lease_deadline_s()
+            case wire.SetOverloaded(overloaded):
+                self.scheduler.batcher.overloaded = overloaded
+            case _ if command.key not in self.jobs:
+                pass  # It has ended here, and the router is about to hear so.
+            case wire.Cancel(key):
+                self._end(self.jobs[key])
+            case wire.TakeOver(key, output):
+                job = self.jobs[key]
+                if self._reservations.pop(job, None):
+                    self.scheduler.run_locally(job, output[job.generated :])
+                    self._is_report_due = True
+            case wire.HandOff(key, destination, after_prompt):
+                self._hand_off(self.jobs[key], destination, after_prompt)
+
+    def receive_range(self, header: wire.KvRange, payload: Bytes) -> wire.KvAcknowledged:
+        job = self.jobs.get(header.key)
+        if job is None or job.stage is not Stage.DISAGG_INIT:
+            return wire.KvAcknowledged(header.key, "the reservation is gone")
+        if error := import_range(job, header, payload, self.scheduler, self._executor):
+            _log.warning("Refused KV for request %s: %s", job.key.request_id, error)
+            return wire.KvAcknowledged(header.key, error)
+        # The sender reports these too, but its report may be late, and the router must never see a hole.
+        for position, token in enumerate(header.tokens, job.generated - len(header.tokens)):
+            self._tokens.append(wire.Token(*job.key, position, token, None))
+        self._reservations[job].received_bytes += len(payload)
+        if header.is_last:
+            self._events.append(wire.Arrived(job.key, self._reservations.pop(job).received_bytes))
+            self.scheduler.run_locally(job, ())
+        self._is_report_due = True
+        return wire.KvAcknowledged(header.key)
+
+    def receive_acknowledgement(self, acknowledged: wire.KvAcknowledged) -> None:
+        if job := self.sender.acknowledge(acknowledged, self._lease_deadline_s()):
+            if acknowledged.error:
+                self._events.append(wire.HandOffFailed(job.key, acknowledged.error))
+            self._end(job)
+
+    def step(self) -> bool:
+        """False if there was nothing to run: the caller may block until a message or `next_deadline_s`."""
+        started_s = self._clock()
+        self._expire(started_s)
+        self._pump()
+        plan = self.scheduler.schedule(started_s)
+        self._executor.apply(plan.memory_ops)
+        self._take_notices()
+        self._events.extend(wire.Began(job.key, hit) for job, hit in plan.first_chunks)
+        if self._is_report_due or self._events:
+            self._report()
+        if plan.work:
+            self._run(plan, started_s)
+        return bool(plan.work or plan.memory_ops)
+
+    def next_deadline_s(self) -> float | None:
+        deadlines = [reservation.deadline_s for reservation in self._reservations.values()]
+        return min((*deadlines, *(deadline for _, deadline in self.sender.deadlines())), default=None)
+
+    def profile(
+        self, worker_id: str, role: Role, node: str, pid: int, kv_endpoint: str, model_fingerprint: str
+    ) -> wire.Profile:
+        engine, ledger = self._executor.engine, self.scheduler.ledger
+        return wire.Profile(
+            worker_id,
+            role,
+            node,
+            pid,
+            kv_endpoint,
+            model_fingerprint,
+            engine.fingerprint,
+            slots=ledger.slots,
+            kv_total=ledger.total,
+            cell_bytes=engine.layout.cell_bytes,
+            window_bytes=self._window_bytes,
+            caches_prefixes=ledger.caching,
+            aligned=engine.layout.aligned,
+        )
+
+    def join(self, profile: wire.Profile) -> wire.Joined:
+        """Begin a new incarnation. The last one's requests are orphans and go; the prefix cache stays."""
+        for job in list(self.jobs.values()):
+            self._end(job)
+        self._tokens.clear()
+        self._events.clear()
+        self.scheduler.take_notices()
+        self.scheduler.batcher.overloaded = False
+        self.scheduler.ledger.cache.take_changes()
+        return wire.Joined(profile, self.load(), tuple(self.scheduler.ledger.cache.hashes()))
+
+    def load(self) -> wire.Load:
+        ledger, queue, batcher = self.scheduler.ledger, self.scheduler.queue, self.scheduler.batcher
+        reserved = sum(job.stage is Stage.DISAGG_INIT for job in self._reservations)
+        return wire.Load(
+            running=len(ledger.seated) - reserved,
+            waiting=len(queue) - len(queue.paused),
+            reserved=reserved,
+            paused=len(queue.paused),
+            kv_used=ledger.used,
+            kv_cached=min(ledger.evictable, ledger.free),
+            prompt_tokens_computed=self._prompt_tokens_computed,
+            costs=batcher.costs,
+            target_step_s=batcher.target_step_s,
+        )
+
+    def _run(self, plan: Plan, started_s: float) -> None:
+        self.expected_step_s = self.scheduler.batcher.costs.step_s(plan.shape)
+        run_started_s = self._clock()
+        sampled, engine_s = self._executor.run(plan.work)
+        now = self._clock()
+        self.scheduler.update(plan, sampled, now - run_started_s)
+        prompt_tokens = 0
+        for job, start, length, is_decode in plan.work:
+            if not is_decode:
+                prompt_tokens += length
+                self._prompt_tokens_computed += max(0, min(length, len(job.record.prompt) - start))
+                self._events.append(wire.Progressed(job.key, start + length))
+        for job, token in sampled:
+            self._tokens.append(wire.Token(*job.key, job.generated - 1, token, job.finish_reason))
+            if job.finish_reason:
+                self._end(job)
+        decode_tokens = sum(work.is_decode for work in plan.work)
+        self._report(wire.StepTimed(decode_tokens, prompt_tokens, self._clock() - started_s, engine_s))
+        self._pump()
+        self._status.log(plan, now - run_started_s, now)
+
+    def _submit(self, job: Job) -> bool:
+        if job.key in self.jobs:
+            return False
+        verdict = self.scheduler.submit(job)
+        if is_accepted := verdict in (Verdict.SEATED, Verdict.QUEUED):
+            self.jobs[job.key] = job
+        if verdict is not Verdict.SEATED:
+            self._events.append(wire.Submitted(job.key, verdict))
+        self._take_notices()
+        return is_accepted
+
+    def _hand_off(self, job: Job, destination: wire.Destination, after_prompt: bool) -> None:
+        if job.incoming or self.sender.has(job):
+            return
+        if after_prompt and not job.is_decoding:
+            job.prefill_only = True
+        self.sender.begin(job, destination)
+
+    def _pump(self) -> None:
+        self._executor.apply(self.scheduler.ledger.take_ops())
+        for job in self.sender.pump(self._lease_deadline_s()):
+            self._events.append(wire.HandOffFailed(job.key, "the sender holds no KV for it"))
+            self._end(job)
+
+    def _take_notices(self) -> None:
+        for notice in self.scheduler.take_notices():
+            job = notice.job
+            if isinstance(notice, JobSeated):
+                self._events.append(wire.Seated(job.key, notice.cached_tokens))
+            else:
+                self._events.append(wire.Preempted(job.key, notice.by, notice.revoked))
+                if notice.revoked:
+                    self._end(job)
+
+    def _expire(self, now: float) -> None:
+        for job in [job for job, held in self._reservations.items() if held.deadline_s <= now]:
+            self._events.append(wire.Expired(job.key))
+            self._end(job)
+        for job in [job for job, deadline_s in self.sender.deadlines() if deadline_s <= now]:
+            self._events.append(wire.HandOffFailed(job.key, "the receiver did not acknowledge in time"))
+            self._end(job)
+
+    def _lease_deadline_s(self) -> float:
+        costs = self.scheduler.batcher.costs
+        return self._clock() + max(self._lease_s, _LEASE_STEPS * costs.tiled_s(0, costs.tile_tokens))
+
+    def _end(self, job: Job) -> None:
+        self.scheduler.end(job)
+        self.sender.forget(job)
+        self._reservations.pop(job, None)
+        del self.jobs[job.key]
+        self._is_report_due = True
+
+    def _report(self, step: wire.StepTimed | None = None) -> None:
+        gained, lost = self.scheduler.ledger.cache.take_changes()
+        tokens, events = tuple(self._tokens), tuple(self._events)
+        self._outbox.report(wire.Report(self.load(), tokens, events, tuple(gained), tuple(lost), step))
+        self._tokens.clear()
+        self._events.clear()
+        self._is_report_due = False
