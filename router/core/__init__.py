@@ -1,0 +1,1 @@
+"""The router's decisions. They take events and `now`, and do no I/O."""

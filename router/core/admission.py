@@ -1,0 +1,47 @@
+"""The router's queue, and the bound on requests that wait for a reservation here or on a worker."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterator
+
+from router.core.request import Request
+from workers.request import Rank
+
+
+def _place_in_line(request: Request) -> tuple[Rank, int]:
+    """A request that is resumed keeps its serial, and so goes before newer ones of its class."""
+    return request.rank, request.serial
+
+
+class AdmissionQueue:
+    def __init__(self, max_queue: int) -> None:
+        self.max_queue = max_queue
+        self._line: list[Request] = []
+        self._waiting: Counter[bool] = Counter()
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._line)
+
+    def first(self) -> Request | None:
+        return self._line[0] if self._line else None
+
+    def add(self, request: Request) -> None:
+        insort(self._line, request, key=_place_in_line)
+
+    def discard(self, request: Request) -> None:
+        index = bisect_left(self._line, _place_in_line(request), key=_place_in_line)
+        if index < len(self._line) and self._line[index] is request:
+            del self._line[index]
+
+    @property
+    def waiting(self) -> int:
+        return self._waiting.total()
+
+    def may_wait(self, request: Request) -> bool:
+        """A request that has held a seat is never turned away: its answer may have begun."""
+        has_place = request.is_waiting or request.was_seated
+        return has_place or self._waiting[request.rank.offline] < self.max_queue
+
+    def set_waiting(self, request: Request, is_waiting: bool) -> None:
+        self._waiting[request.rank.offline] += is_waiting - request.is_waiting
+        request.is_waiting = is_waiting

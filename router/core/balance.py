@@ -1,0 +1,109 @@
+"""Moves that keep every core busy under `router.disaggregate=auto`. Each rule proposes at most one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from router.core.forecast import Forecast
+from router.core.request import Placement, Request
+from router.core.view import WorkerView
+
+_WORTHWHILE_TILES = 1.0
+"""A prompt moves only to save at least the time of this many tiles, since a move waits for a step."""
+_LEAST_SPARE_SHARE = 0.3
+_STALLED_S = 1.0
+_CROWDED_TARGETS = 3
+"""A decode worker whose step is this many gap targets long gets no streams back from a prefill worker."""
+_ENDING_TOKENS = 4
+
+
+class Move(NamedTuple):
+    request: Request
+    to: WorkerView
+    after_prompt: bool = False
+
+
+def next_move(forecasts: Sequence[Forecast], *, overloaded: bool, now: float) -> Move | None:
+    if not overloaded and (move := _clear_prefill_worker(forecasts)):
+        return move
+    for idle in sorted(
+        (f for f in forecasts if not f.prompts), key=lambda f: (f.step_s, not f.worker.is_prefill)
+    ):
+        others = [forecast for forecast in forecasts if forecast is not idle]
+        if move := _take_prompt(idle, others, overloaded, now) or _take_stream(idle, others, overloaded):
+            return move
+    return None
+
+
+def _can_take(taker: Forecast, request: Request) -> bool:
+    if request.target and request.target.worker is taker.worker:
+        return True
+    has_slot = taker.worker.has_room(request, may_queue=False) and not taker.worker.has_online_queue()
+    return has_slot and taker.has_cells_for(request, 0)
+
+
+def _clear_prefill_worker(forecasts: Sequence[Forecast]) -> Move | None:
+    """A prefill worker with prompts to do hands on whatever would decode there."""
+    for giver in forecasts:
+        if not (giver.worker.is_prefill and giver.prompts):
+            continue
+        for placement in giver.staying:
+            request = placement.request
+            if request.target or not placement.is_seated or request.tokens_left <= _ENDING_TOKENS:
+                continue
+            takers = [f for f in forecasts if not f.worker.is_prefill and _can_take(f, request)]
+            taker = min(takers, key=Forecast.eventual_step_s, default=None)
+            if taker and taker.step_s < _CROWDED_TARGETS * taker.target_step_s:
+                return Move(request, taker.worker, after_prompt=True)
+    return None
+
+
+def _take_prompt(idle: Forecast, others: Sequence[Forecast], overloaded: bool, now: float) -> Move | None:
+    """A worker without prompts takes one that stands in a queue, or that crawls beside streams."""
+    if not (overloaded or idle.worker.is_prefill or idle.spare_share() >= _LEAST_SPARE_SHARE):
+        return None
+    tile = idle.costs.tile_tokens
+    best, best_gain_s = None, _WORTHWHILE_TILES * idle.costs.tiled_s(0, tile)
+    for giver in others:
+        ahead_s = 0.0
+        for placement in sorted(giver.prompts, key=lambda prompt: (prompt.request.rank, prompt.remaining)):
+            request = placement.request
+            gain_s, own_s = ahead_s, giver.remaining_s(placement)
+            ahead_s += own_s
+            start = _start_on(idle.worker, placement)
+            if start is None or start < placement.computed - tile:
+                continue
+            if idle.worker.is_prefill and not overloaded:
+                gain_s += own_s - idle.alone_s(start, request.length)
+            if not placement.is_seated and now - placement.placed_s > _STALLED_S:
+                gain_s += now - placement.placed_s
+            # The prompt with the least wait that is worth a move: the ones behind it all gain too.
+            if gain_s > best_gain_s and _can_take(idle, request):
+                best, best_gain_s = request, gain_s
+                break
+    return Move(best, idle.worker) if best else None
+
+
+def _start_on(worker: WorkerView, placement: Placement) -> int | None:
+    """Where a prompt would go on from after a move, or None if it is moving already."""
+    request = placement.request
+    if not placement.is_holder or (request.target and not request.hands_off_after_prompt):
+        return None
+    hit = worker.expected_hit(request)
+    if request.target is None and placement.has_begun:
+        return max(hit, placement.computed)
+    return hit
+
+
+def _take_stream(idle: Forecast, others: Sequence[Forecast], overloaded: bool) -> Move | None:
+    """A worker without prompts takes a stream from one whose steps have outgrown the gap target."""
+    giver = max(others, key=lambda forecast: forecast.step_s, default=None)
+    if giver is None or not (overloaded or giver.step_s > giver.target_step_s):
+        return None
+    movable = [p.request for p in giver.streams if p.request.tokens_left > _ENDING_TOKENS and p.is_seated]
+    if not movable:
+        return None
+    request = max(movable, key=lambda request: request.tokens_left)
+    # Prompts that are to decode on the taker count too: a stream is moved only if it need not come back.
+    if idle.eventual_step_s() + 2 * idle.stream_s(request) <= giver.step_s and _can_take(idle, request):
+        return Move(request, idle.worker)
+    return None

@@ -1,0 +1,198 @@
+"""The router's core: it joins membership, routing, balancing and the requests' lives."""
+
+from router.backend import ClusterStatus, Outcome
+from router.core import balance, ports
+from router.core.dispatch import Dispatcher
+from router.core.forecast import Forecast
+from router.core.lifecycle import Lifecycle
+from router.core.membership import PING_INTERVAL_S, Membership
+from router.core.overload import is_overloaded
+from router.core.request import Request
+from router.core.routing import Always, Auto, Candidates, RoutingPolicy, best_for_decode
+from router.core.view import State, WorkerView
+from router.settings import Disaggregate, RouterSettings
+from workers.request import Record
+from workers.wire import messages as wire
+
+TICK_INTERVAL_S = 0.05
+"""How often `tick` should be called while there are requests. Without any, `PING_INTERVAL_S` will do."""
+_RENEW_INTERVAL_S = 1.0
+_MOVES_PER_TICK = 8
+
+
+class RouterCore:
+    def __init__(
+        self, settings: RouterSettings, model_fingerprint: str, port: ports.Port, now: float
+    ) -> None:
+        self._is_auto = settings.disaggregate is Disaggregate.AUTO
+        self.policy: RoutingPolicy = Auto() if self._is_auto else Always()
+        self.members = Membership(model_fingerprint, settings.heartbeat_timeout_s, port)
+        self._dispatcher = Dispatcher(port)
+        self._lifecycle = Lifecycle(settings, self._dispatcher, port)
+        self.requests = self._lifecycle.requests
+        self._queue = self._lifecycle.queue
+        self._port = port
+        self._recovery_timeout_s = settings.recovery_timeout_s
+        self._last_ready_s = self._next_ping_s = self._next_renewal_s = now
+        self._is_overloaded = False
+        self._is_closed = False
+
+    def submit(self, record: Record, now: float) -> None:
+        request = self._lifecycle.admit(record, now)
+        if reason := self._unavailability(now):
+            self._lifecycle.end(request, Outcome.UNAVAILABLE, now, reason)
+            return
+        if self._is_auto and not self._is_overloaded:
+            self._update_mode(now)
+        self._place_queued(now)
+        if request.holder is None:
+            self._lifecycle.wait_or_refuse(request, now)
+
+    def end(self, request_id: str, outcome: Outcome, now: float) -> None:
+        if request := self.requests.get(request_id):
+            self._lifecycle.end(request, outcome, now)
+
+    def receive(self, incarnation: bytes, message: wire.Message, now: float) -> None:
+        worker = self.members.live.get(incarnation)
+        if worker is None:
+            if isinstance(message, wire.Joined):
+                self._join(incarnation, message, now)
+            return
+        worker.unanswered_pings = 0
+        if isinstance(message, wire.Report):
+            worker.take_report(message)
+            self._lifecycle.take_tokens(worker, message.tokens, now)
+            for event in message.events:
+                if placement := worker.placements.get(event.key):
+                    self._lifecycle.take_event(placement, event, now)
+            self._place_queued(now)
+
+    def lose(self, incarnation: bytes, reason: str, now: float) -> None:
+        if worker := self.members.live.get(incarnation):
+            self.members.remove(worker, reason)
+            self._port.observe(ports.WorkerLost(worker.id, reason, len(worker.placements)))
+            for placement in list(worker.placements.values()):
+                self._lifecycle.fail_over(placement, now)
+            self._place_queued(now)
+
+    def tick(self, now: float) -> None:
+        if now >= self._next_ping_s:
+            self._next_ping_s = max(self._next_ping_s + PING_INTERVAL_S, now + PING_INTERVAL_S / 2)
+            for worker in self.members.ping():
+                self.lose(worker.incarnation, "it answers no heartbeat", now)
+        if now >= self._next_renewal_s:
+            self._next_renewal_s = now + _RENEW_INTERVAL_S
+            self._renew_reservations()
+        if self.members.ready():
+            self._last_ready_s = now
+        elif now - self._last_ready_s > self._recovery_timeout_s:
+            for request in list(self._queue):
+                self._lifecycle.end(request, Outcome.UNAVAILABLE, now, "no worker is available")
+        self._evacuate(now)
+        self._place_queued(now)
+        if self._is_auto and (self.requests or self._is_overloaded):
+            self._update_mode(now)
+            self._balance(now)
+
+    def close(self) -> None:
+        """Refuse new requests from now on."""
+        self._is_closed = True
+
+    def abort_all(self, reason: str, now: float) -> None:
+        for request in list(self.requests.values()):
+            self._lifecycle.end(request, Outcome.UNAVAILABLE, now, reason)
+
+    def healthy(self) -> bool:
+        return not self._is_closed and bool(self.members.ready())
+
+    def status(self) -> ClusterStatus:
+        workers = sorted(self.members.by_id.values(), key=lambda w: (not w.is_prefill, len(w.id), w.id))
+        return ClusterStatus(self._queue.waiting, self._is_overloaded, [w.status() for w in workers])
+
+    def _unavailability(self, now: float) -> str | None:
+        if self._is_closed:
+            return "the server is shutting down"
+        if now - self._last_ready_s > self._recovery_timeout_s and not self.members.ready():
+            return "no worker is available"
+        return None
+
+    def _join(self, incarnation: bytes, joined: wire.Joined, now: float) -> None:
+        if self.members.refuses(incarnation, joined.profile):
+            return
+        if predecessor := self.members.by_id.get(joined.profile.worker_id):
+            self.lose(predecessor.incarnation, "it has joined anew", now)
+        worker = self.members.add(incarnation, joined)
+        self._port.observe(ports.WorkerJoined(worker.id))
+        if self._is_overloaded:
+            self._port.send(incarnation, wire.SetOverloaded(True))
+        self._place_queued(now)
+
+    def _place_queued(self, now: float) -> None:
+        while request := self._queue.first():
+            candidates = self._candidates(request, may_queue=self._queue.may_wait(request))
+            route = self.policy.route(request, candidates, overloaded=self._is_overloaded)
+            if route is None:
+                return
+            self._queue.discard(request)
+            if not request.was_seated:
+                self._queue.set_waiting(request, not route.decode.has_room(request, may_queue=False))
+            self._dispatcher.place(request, route, now)
+
+    def _candidates(self, request: Request, *, may_queue: bool) -> Candidates:
+        def with_room(pool: list[WorkerView]) -> list[WorkerView] | None:
+            return [w for w in pool if w.has_room(request, may_queue=may_queue)] if pool else None
+
+        ready = self.members.ready()
+        return Candidates(
+            with_room([w for w in ready if w.is_prefill]), with_room([w for w in ready if not w.is_prefill])
+        )
+
+    def _renew_reservations(self) -> None:
+        for worker in self.members.live.values():
+            if keys := tuple(key for key, placement in worker.placements.items() if not placement.is_holder):
+                self._port.send(worker.incarnation, wire.Renew(keys))
+
+    def _update_mode(self, now: float) -> None:
+        forecasts = [Forecast(worker) for worker in self.members.ready()]
+        overloaded = is_overloaded(forecasts, self._queue, was_overloaded=self._is_overloaded, now=now)
+        if overloaded != self._is_overloaded:
+            self._is_overloaded = overloaded
+            for incarnation in self.members.live:
+                self._port.send(incarnation, wire.SetOverloaded(overloaded))
+
+    def _balance(self, now: float) -> None:
+        for _ in range(_MOVES_PER_TICK):
+            forecasts = [Forecast(worker) for worker in self.members.ready()]
+            move = balance.next_move(forecasts, overloaded=self._is_overloaded, now=now)
+            if move is None:
+                return
+            self._dispatcher.move(move.request, move.to, now, after_prompt=move.after_prompt)
+
+    def _evacuate(self, now: float) -> None:
+        """Empty draining workers, and under `always` relieve a prefill worker that has stood in."""
+        for worker in self.members.live.values():
+            if worker.state is State.DRAINING:
+                self._drain(worker, now)
+            elif worker.is_prefill and not self._is_auto:
+                for placement in worker.workload(with_offline=True).staying:
+                    request = placement.request
+                    if request.target is None and request.tokens_left > 1:
+                        decoders = self._candidates(request, may_queue=False).decode or ()
+                        if taker := best_for_decode(request, decoders):
+                            self._dispatcher.move(request, taker, now, after_prompt=True)
+
+    def _drain(self, worker: WorkerView, now: float) -> None:
+        """Hand-offs that are under way are left to finish. What they bring here moves on at the next tick."""
+        for placement in list(worker.placements.values()):
+            request = placement.request
+            candidates = self._candidates(request, may_queue=True)
+            takers = candidates.prefill if candidates.decode is None else candidates.decode
+            if takers is None:
+                return
+            if not (placement.is_seated or placement.has_begun):
+                if placement.is_holder or not self._dispatcher.drop_target(request):
+                    self._lifecycle.requeue(request)
+            elif request.target is None and (taker := best_for_decode(request, takers)):
+                self._dispatcher.reserve(request, taker, now, after_prompt=False)
+        if not worker.placements:
+            worker.state = State.DRAINED

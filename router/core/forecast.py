@@ -1,0 +1,87 @@
+"""What a request would cost on a worker, in seconds at that worker's measured speed."""
+
+from router.core.request import Placement, Request
+from router.core.view import WorkerView
+
+_LIKELY_OUTPUT_TOKENS = 128
+"""`max_tokens` is only a ceiling, and is often the whole context."""
+_LINK_BYTES_PER_S = 1e9
+_LEAST_PREFILL_SHARE = 1 / 3
+
+
+def likely_output(request: Request) -> int:
+    return min(request.tokens_left, _LIKELY_OUTPUT_TOKENS)
+
+
+class Forecast:
+    """One worker at one moment. Offline work yields, so online requests do not see it."""
+
+    def __init__(self, worker: WorkerView, *, with_offline: bool = False) -> None:
+        self.worker = worker
+        self.costs = worker.load.costs
+        self.target_step_s = worker.load.target_step_s
+        workload = worker.workload(with_offline=with_offline)
+        self.prompts, self.streams, self.staying = workload.prompts, workload.streams, workload.staying
+        self.step_s = self._step_s(self.streams)
+        """A step of the streams that run now."""
+
+    def stream_s(self, request: Request) -> float:
+        """What a stream adds to each step."""
+        return self.costs.decode_s(1, request.length)
+
+    def eventual_step_s(self) -> float:
+        return self._step_s(self.staying)
+
+    def spare_share(self) -> float:
+        """The part of a step that the streams leave for prompts, within their gap target."""
+        if not self.streams:
+            return 1.0
+        return 0.0 if self.worker.profile.aligned else max(0.0, 1 - self.step_s / self.target_step_s)
+
+    def alone_s(self, start: int, end: int) -> float:
+        """A prompt, with the worker to itself."""
+        return self.costs.chunk_s(start, max(1, end - start))
+
+    def beside_streams_s(self, start: int, end: int) -> float:
+        if not self.streams:
+            return self.alone_s(start, end)
+        fits_tiles = self.costs.tiled_s(start, self.costs.tile_tokens) + self.step_s <= self.target_step_s
+        work_s = self.alone_s(start, end) if fits_tiles else self.costs.short_s(start, max(1, end - start))
+        return work_s / max(self.spare_share(), _LEAST_PREFILL_SHARE)
+
+    def remaining_s(self, placement: Placement) -> float:
+        return self.beside_streams_s(placement.computed, placement.request.length)
+
+    def prefill_cost_s(self, request: Request, hit: int) -> float:
+        """The waiting that a prompt adds: its own, and that of the longer ones that it passes."""
+        own_s = self.beside_streams_s(hit, request.length)
+        cost_s = own_s
+        for other in self.prompts:
+            if other.request.rank < request.rank:
+                cost_s += self.remaining_s(other)
+            elif other.request.rank == request.rank:
+                cost_s += min(own_s, self.remaining_s(other))
+        if self.streams:
+            return cost_s + self.step_s / 2
+        return cost_s + (self.costs.tiled_s(0, self.costs.tile_tokens) / 2 if self.prompts else 0)
+
+    def decode_cost_s(self, request: Request) -> float:
+        return likely_output(request) * (self.eventual_step_s() + self.stream_s(request))
+
+    def transfer_s(self, request: Request, hit: int) -> float:
+        return (request.length - hit) * self.worker.profile.cell_bytes / _LINK_BYTES_PER_S
+
+    def backlog_s(self) -> float:
+        """All the work that is placed here."""
+        prompts_s = sum(self.alone_s(prompt.computed, prompt.request.length) for prompt in self.prompts)
+        return prompts_s + sum(likely_output(p.request) * self.stream_s(p.request) for p in self.staying)
+
+    def has_cells_for(self, request: Request, hit: int) -> bool:
+        load = self.worker.load
+        unseated = sum(p.remaining for p in self.staying if not p.is_seated)
+        # Cells that offline work holds are there for the taking.
+        used = min(load.kv_used, sum(p.request.length for p in self.staying if p.is_seated))
+        return used + unseated + request.length - hit <= self.worker.profile.kv_total
+
+    def _step_s(self, streams: list[Placement]) -> float:
+        return self.costs.base_s + self.costs.decode_s(len(streams), sum(p.request.length for p in streams))

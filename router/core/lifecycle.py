@@ -1,0 +1,168 @@
+"""A request's life in the router, from admission to its one end. Its record here is the truth."""
+
+from itertools import count
+
+from router.backend import Ended, Outcome
+from router.core import ports
+from router.core.admission import AdmissionQueue
+from router.core.dispatch import Dispatcher
+from router.core.request import Placement, Request
+from router.core.view import WorkerView
+from router.settings import RouterSettings
+from workers.request import Record
+from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes
+from workers.scheduling.scheduler import Verdict
+from workers.wire import messages as wire
+
+
+class Lifecycle:
+    def __init__(self, settings: RouterSettings, dispatcher: Dispatcher, port: ports.Port) -> None:
+        self.requests: dict[str, Request] = {}
+        self.queue = AdmissionQueue(settings.max_queue)
+        self._order = settings.order
+        self._max_retries = settings.max_retries
+        self._dispatcher = dispatcher
+        self._port = port
+        self._serials = count()
+
+    def admit(self, record: Record, now: float) -> Request:
+        hashes = extend_hashes([], record.prompt, record.cache_salt)
+        request = Request(record, self._order.rank(record.urgency, now), next(self._serials), now, hashes)
+        self.requests[record.request_id] = request
+        self.queue.add(request)
+        return request
+
+    def wait_or_refuse(self, request: Request, now: float) -> None:
+        if self.queue.may_wait(request):
+            self.queue.set_waiting(request, True)
+        else:
+            reason = f"the queue is full: router.max_queue is {self.queue.max_queue}"
+            self.end(request, Outcome.QUEUE_FULL, now, reason)
+
+    def end(self, request: Request, outcome: Outcome, now: float, reason: str = "") -> None:
+        if request.has_ended:
+            return
+        request.has_ended = True
+        request_id = request.record.request_id
+        del self.requests[request_id]
+        self.queue.discard(request)
+        self.queue.set_waiting(request, False)
+        self._dispatcher.withdraw(request)
+        ended = Ended(request_id, outcome, request.served(now), request.cached_tokens, reason)
+        self._port.conclude(ended, len(request.record.prompt))
+
+    def requeue(self, request: Request) -> None:
+        """What its workers have computed stays in their prefix caches, where the next attempt finds it."""
+        self._dispatcher.withdraw(request)
+        self.queue.add(request)
+        self.queue.set_waiting(request, True)
+
+    def lose(self, placement: Placement) -> None:
+        """A worker no longer has this placement."""
+        request = placement.request
+        self._dispatcher.close(placement, has_ended=True)
+        if placement.is_holder or not self._dispatcher.drop_target(request):
+            self.requeue(request)
+
+    def fail_over(self, placement: Placement, now: float) -> None:
+        request = placement.request
+        if placement.is_holder and placement.has_begun:
+            # Progress clears suspicion, so that bystanders outlive the request that causes the crashes.
+            if request.progress >= request.progress_at_crash + BLOCK_TOKENS:
+                request.crashes = 0
+            request.crashes += 1
+            request.progress_at_crash = request.progress
+            if request.crashes > self._max_retries:
+                reason = f"{request.crashes} workers in a row died while computing this request"
+                self.end(request, Outcome.FAILED, now, reason)
+                return
+            request.migrations += 1
+            self._port.observe(ports.RequestMigrated(is_failover=True))
+        self.lose(placement)
+
+    def take_tokens(self, worker: WorkerView, tokens: tuple[wire.Token, ...], now: float) -> None:
+        placements = worker.placements
+        for request_id, attempt, position, token, finish_reason in tokens:
+            placement = placements.get((request_id, attempt))  # type: ignore[call-overload]
+            if placement is None:
+                continue
+            request = placement.request
+            # Both ends of a hand-off report the tokens that travel with it.
+            if position != len(request.output):
+                continue
+            holder = request.holder
+            holder.is_decoding = holder.has_begun = True
+            request.output.append(token)
+            request.progress = len(request.record.prompt) + position
+            if position:
+                wait_s, request.decode_worker = now - request.last_token_s, holder.worker.id
+            else:
+                wait_s, request.prefill_worker = now - request.arrival_s, holder.worker.id
+                request.first_token_s, request.cached_tokens = now, holder.cached_tokens
+            request.last_token_s = now
+            if finish_reason:
+                self._dispatcher.close(placement, has_ended=True)
+            self._port.emit(request_id, token, wait_s, not position)
+            if finish_reason:
+                self.end(request, Outcome(finish_reason), now)
+
+    def take_event(self, placement: Placement, event: wire.Event, now: float) -> None:
+        request = placement.request
+        match event:
+            case wire.Submitted(_, verdict):
+                self._take_verdict(placement, verdict, now)
+            case wire.Seated(_, cached_tokens) if not placement.is_seated:
+                placement.is_seated = request.was_seated = True
+                placement.cached_tokens = cached_tokens
+                self.queue.set_waiting(request, False)
+                if placement.is_holder:
+                    placement.computed = cached_tokens
+                else:
+                    self._dispatcher.direct_to_target(request)
+            case wire.Began(_, cached_tokens):
+                if request.began_s is None:
+                    request.began_s = now
+                if not placement.has_begun:
+                    placement.has_begun, placement.cached_tokens = True, cached_tokens
+            case wire.Progressed(_, computed):
+                placement.computed = computed
+                request.progress = max(request.progress, computed)
+            case wire.Preempted(_, by, revoked):
+                request.preemptions += 1
+                self._port.observe(ports.RequestPreempted(request.rank, by))
+                if revoked:
+                    self.lose(placement)
+            case wire.Expired():
+                self.lose(placement)
+            case wire.Arrived(_, size_bytes):
+                self._arrive(placement, size_bytes, now)
+            case wire.HandOffFailed(_, reason) if placement.is_holder and request.target:
+                self._port.observe(ports.HandOffAbandoned(request.record.request_id, reason))
+                self._dispatcher.take_over(request)
+
+    def _take_verdict(self, placement: Placement, verdict: Verdict, now: float) -> None:
+        request = placement.request
+        if verdict is Verdict.INVALID:
+            self.end(request, Outcome.FAILED, now, f"{placement.worker.id} cannot hold this request")
+            return
+        if verdict is Verdict.FULL:
+            placement.worker.is_full = True
+        if not request.was_seated:
+            self.wait_or_refuse(request, now)
+        if verdict is Verdict.FULL and not request.has_ended:
+            self.lose(placement)
+
+    def _arrive(self, target: Placement, size_bytes: int, now: float) -> None:
+        request, holder = target.request, target.request.holder
+        request.handoff_bytes += size_bytes
+        if holder is None or holder is target:
+            return  # It was told to take over, but the KV was faster.
+        target.is_decoding, target.computed = holder.is_decoding, max(holder.computed, target.cached_tokens)
+        target.has_begun, target.cached_tokens = holder.has_begun, holder.cached_tokens
+        wait_s = now - request.last_token_s if holder.is_decoding else 0.0
+        request.handoff_s += wait_s
+        self._port.observe(ports.HandOffCompleted(size_bytes, wait_s))
+        if len(request.output) > 1:
+            request.migrations += 1
+            self._port.observe(ports.RequestMigrated(is_failover=False))
+        self._dispatcher.promote(request)

@@ -1,0 +1,81 @@
+"""Which workers belong to the cluster, and whether they are alive."""
+
+from router.backend import DrainError, UnknownWorkerError
+from router.core.ports import Port, WorkerRefused
+from router.core.view import State, WorkerView
+from workers.wire import messages as wire
+
+PING_INTERVAL_S = 0.25
+
+
+class Membership:
+    def __init__(self, model_fingerprint: str, heartbeat_timeout_s: float, port: Port) -> None:
+        self.by_id: dict[str, WorkerView] = {}
+        """The latest incarnation of every worker that has ever joined."""
+        self.live: dict[bytes, WorkerView] = {}
+        self._model_fingerprint = model_fingerprint
+        self._most_unanswered = round(heartbeat_timeout_s / PING_INTERVAL_S)
+        self._port = port
+        self._drained_ids: set[str] = set()
+        """A worker stays out of service across its restarts."""
+
+    def ready(self) -> list[WorkerView]:
+        return [worker for worker in self.live.values() if worker.state is State.READY]
+
+    def refuses(self, incarnation: bytes, profile: wire.Profile) -> bool:
+        formats = {w.profile.engine_fingerprint for w in self.live.values() if w.id != profile.worker_id}
+        if profile.model_fingerprint != self._model_fingerprint:
+            reason = f"its model is {profile.model_fingerprint}, the cluster's is {self._model_fingerprint}"
+        elif formats - {profile.engine_fingerprint}:
+            reason = f"its KV format is {profile.engine_fingerprint}, the cluster's is {formats.pop()}"
+        else:
+            return False
+        self._port.send(incarnation, wire.Dismiss(reason))
+        self._port.observe(WorkerRefused(profile.worker_id, reason))
+        return True
+
+    def add(self, incarnation: bytes, joined: wire.Joined) -> WorkerView:
+        worker = self.live[incarnation] = WorkerView(incarnation, joined)
+        self.by_id[worker.id] = worker
+        if worker.id in self._drained_ids:
+            worker.state = State.DRAINED
+        return worker
+
+    def remove(self, worker: WorkerView, reason: str) -> None:
+        del self.live[worker.incarnation]
+        worker.state = State.LOST
+        worker.cached_blocks.clear()
+        # One that was only frozen or cut off reads this when it comes back.
+        self._port.send(worker.incarnation, wire.Dismiss(reason))
+
+    def ping(self) -> list[WorkerView]:
+        """Returns the silent ones. Pings are counted, not seconds, so a stalled router blames nobody."""
+        silent = []
+        for worker in self.live.values():
+            if worker.unanswered_pings >= self._most_unanswered:
+                silent.append(worker)
+            else:
+                worker.unanswered_pings += 1
+                self._port.send(worker.incarnation, wire.Ping())
+        return silent
+
+    def drain(self, worker_id: str) -> None:
+        worker = self._find(worker_id)
+        if all(other is worker for other in self.ready()):
+            raise DrainError(f"no other worker is ready to take over from {worker_id}")
+        self._drained_ids.add(worker_id)
+        if worker.state is State.READY:
+            worker.state = State.DRAINING
+
+    def undrain(self, worker_id: str) -> None:
+        worker = self._find(worker_id)
+        self._drained_ids.discard(worker_id)
+        if worker.state is not State.LOST:
+            worker.state = State.READY
+
+    def _find(self, worker_id: str) -> WorkerView:
+        if worker_id not in self.by_id:
+            raise UnknownWorkerError(
+                f"there is no worker {worker_id!r}, only {', '.join(sorted(self.by_id))}"
+            )
+        return self.by_id[worker_id]

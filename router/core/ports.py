@@ -1,0 +1,73 @@
+"""How the core speaks. A server puts sockets and metrics behind this, a simulation puts queues."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from router.backend import Ended
+from workers.request import Rank
+from workers.wire.messages import Command, Dismiss, Ping
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerJoined:
+    worker_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerRefused:
+    worker_id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerLost:
+    worker_id: str
+    reason: str
+    requests: int
+
+
+@dataclass(frozen=True, slots=True)
+class RequestPreempted:
+    victim: Rank
+    by: Rank
+
+
+@dataclass(frozen=True, slots=True)
+class HandOffCompleted:
+    size_bytes: int
+    wait_s: float
+    """From the sender's last token until the receiver could decode."""
+
+
+@dataclass(frozen=True, slots=True)
+class HandOffAbandoned:
+    request_id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class RequestMigrated:
+    is_failover: bool
+
+
+Observation: TypeAlias = (
+    WorkerJoined
+    | WorkerRefused
+    | WorkerLost
+    | RequestPreempted
+    | HandOffCompleted
+    | HandOffAbandoned
+    | RequestMigrated
+)
+
+
+class Port(Protocol):
+    def send(self, incarnation: bytes, message: Command | Dismiss | Ping) -> None:
+        """Must not call back into the core."""
+
+    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool) -> None:
+        """`wait_s` is the time since arrival, or since the last token. May end the request."""
+
+    def conclude(self, ended: Ended, prompt_tokens: int) -> None: ...
+
+    def observe(self, observation: Observation) -> None: ...

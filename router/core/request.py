@@ -1,0 +1,99 @@
+"""A request as the router knows it, and its placements on workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from router.backend import Served
+from workers.request import Key, Rank, Record
+
+if TYPE_CHECKING:
+    from router.core.view import WorkerView
+
+
+@dataclass(eq=False, slots=True)
+class Placement:
+    key: Key
+    request: Request
+    worker: WorkerView
+    placed_s: float
+    computed: int
+    """Positions that the worker has or will find cached: an estimate, until it reports."""
+    known_tokens: int = 0
+    """The tokens that the worker was told of. Zero until it has been told anything."""
+    is_seated: bool = False
+    has_begun: bool = False
+    is_decoding: bool = False
+    is_leaving: bool = False
+    """It has been given a destination, and cannot be taken back."""
+    cached_tokens: int = 0
+
+    @property
+    def is_holder(self) -> bool:
+        return self.request.holder is self
+
+    @property
+    def remaining(self) -> int:
+        return max(1, self.request.length - self.computed)
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    record: Record
+    rank: Rank
+    serial: int
+    arrival_s: float
+    hashes: list[int]
+    output: list[int] = field(default_factory=list)
+
+    holder: Placement | None = None
+    """Where it is computed."""
+    target: Placement | None = None
+    """Where it is reserved, and goes next."""
+    hands_off_after_prompt: bool = True
+    attempts: int = 0
+    is_waiting: bool = False
+    """It counts against `router.max_queue`."""
+    was_seated: bool = False
+    has_ended: bool = False
+    crashes: int = 0
+    progress_at_crash: int = 0
+    progress: int = 0
+    """The furthest position that any worker has computed."""
+
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+    cached_tokens: int = 0
+    began_s: float | None = None
+    first_token_s: float | None = None
+    last_token_s: float = 0.0
+    handoff_bytes: int = 0
+    handoff_s: float = 0.0
+    preemptions: int = 0
+    migrations: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.record.prompt) + len(self.output)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.record.sampling.max_tokens - len(self.output)
+
+    def current_record(self) -> Record:
+        return replace(self.record, output=tuple(self.output))
+
+    def served(self, now: float) -> Served:
+        prefilled_s = now if self.first_token_s is None else self.first_token_s
+        began_s = prefilled_s if self.began_s is None else min(self.began_s, prefilled_s)
+        return Served(
+            prefill_worker=self.prefill_worker,
+            decode_worker=self.decode_worker,
+            handoff_bytes=self.handoff_bytes,
+            queue_ms=round((began_s - self.arrival_s) * 1000, 1),
+            prefill_ms=round((prefilled_s - began_s) * 1000, 1),
+            handoff_ms=round(self.handoff_s * 1000, 1),
+            preemptions=self.preemptions,
+            migrations=self.migrations,
+        )

@@ -1,0 +1,122 @@
+"""Where a request goes first. `balance` corrects this later, as the load turns out."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from router.core.forecast import Forecast, likely_output
+from router.core.request import Request
+from router.core.view import WorkerView
+
+_FEW_UNCACHED_TOKENS = 16
+"""So short a prompt costs the streams beside it less than a hand-off would."""
+_LOCAL_HANDICAP = 1.1
+"""A decode worker takes a longer prompt only for a clear gain: streams may arrive at any moment."""
+
+
+class Route(NamedTuple):
+    """With one worker in both places, no KV moves."""
+
+    prefill: WorkerView
+    decode: WorkerView
+
+
+class Candidates(NamedTuple):
+    """The workers with room. A pool that has no ready worker at all is None."""
+
+    prefill: Sequence[WorkerView] | None
+    decode: Sequence[WorkerView] | None
+
+
+class RoutingPolicy(Protocol):
+    def route(self, request: Request, candidates: Candidates, *, overloaded: bool) -> Route | None: ...
+
+
+class _Option(NamedTuple):
+    lacks_cells: bool
+    cost_s: float
+    forecast: Forecast
+    hit: int
+
+
+def _options(
+    request: Request, workers: Sequence[WorkerView], cost_s: Callable[[Forecast, int], float]
+) -> list[_Option]:
+    """Best first. Among equals the emptier cache wins, so that new prefixes spread over the pool."""
+    options = []
+    for worker in workers:
+        forecast, hit = Forecast(worker, with_offline=request.rank.offline), worker.expected_hit(request)
+        options.append(
+            _Option(not forecast.has_cells_for(request, hit), cost_s(forecast, hit), forecast, hit)
+        )
+    return sorted(options, key=lambda o: (o.lacks_cells, o.cost_s, len(o.forecast.worker.cached_blocks)))
+
+
+def _for_prefill(request: Request, workers: Sequence[WorkerView]) -> list[_Option]:
+    return _options(request, workers, lambda forecast, hit: forecast.prefill_cost_s(request, hit))
+
+
+def _for_decode(request: Request, workers: Sequence[WorkerView]) -> list[_Option]:
+    return _options(request, workers, lambda f, hit: f.decode_cost_s(request) + f.transfer_s(request, hit))
+
+
+def best_for_decode(request: Request, workers: Sequence[WorkerView]) -> WorkerView | None:
+    options = _for_decode(request, workers)
+    return options[0].forecast.worker if options else None
+
+
+def _colocated(request: Request, workers: Sequence[WorkerView]) -> Route | None:
+    """For throughput: the worker that would be done with everything first."""
+
+    def cost_s(forecast: Forecast, hit: int) -> float:
+        own_s = forecast.alone_s(hit, request.length) + likely_output(request) * forecast.stream_s(request)
+        return forecast.backlog_s() + own_s
+
+    options = _options(request, workers, cost_s)
+    return _on(options[0]) if options else None
+
+
+def _on(option: _Option) -> Route:
+    return Route(option.forecast.worker, option.forecast.worker)
+
+
+class Always:
+    """Workers keep to their roles, unless a whole pool is gone."""
+
+    def route(self, request: Request, candidates: Candidates, *, overloaded: bool) -> Route | None:
+        if candidates.prefill is None or candidates.decode is None:
+            return _colocated(request, candidates.prefill or candidates.decode or ())
+        prefill = _for_prefill(request, candidates.prefill)
+        if prefill and request.tokens_left == 1:
+            return _on(prefill[0])
+        decode = best_for_decode(request, candidates.decode)
+        return Route(prefill[0].forecast.worker, decode) if prefill and decode else None
+
+
+class Auto:
+    """A hand-off, unless a decode worker can do the prompt sooner within its streams' gap target."""
+
+    def route(self, request: Request, candidates: Candidates, *, overloaded: bool) -> Route | None:
+        if overloaded or request.rank.offline or not candidates.prefill or not candidates.decode:
+            return _colocated(request, [*(candidates.decode or ()), *(candidates.prefill or ())])
+        prefill, decoders = (
+            _for_prefill(request, candidates.prefill)[0],
+            _for_decode(request, candidates.decode),
+        )
+        best = _on(prefill)
+        best_cost = (prefill.lacks_cells, prefill.cost_s)
+        if request.tokens_left > 1:
+            best = Route(prefill.forecast.worker, decoders[0].forecast.worker)
+            best_cost = (prefill.lacks_cells or decoders[0].lacks_cells, prefill.cost_s + decoders[0].cost_s)
+        for option in decoders:
+            forecast, hit = option.forecast, option.hit
+            if request.length - hit <= _FEW_UNCACHED_TOKENS and forecast.spare_share() > 0:
+                cost_s = 0.0
+            elif forecast.spare_share() > 0 or hit > prefill.hit:
+                cost_s = _LOCAL_HANDICAP * forecast.prefill_cost_s(request, hit)
+            else:
+                continue
+            if request.tokens_left > 1:
+                cost_s += forecast.decode_cost_s(request)
+            if (option.lacks_cells, cost_s) < best_cost:
+                best, best_cost = _on(option), (option.lacks_cells, cost_s)
+        return best

@@ -1,0 +1,144 @@
+"""What the router believes about one worker. It is a hint: a stale view costs time, never correctness."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from router.backend import WorkerStatus
+from router.core.request import Placement, Request
+from workers.request import Key
+from workers.scheduling.blocks import BLOCK_TOKENS, count_known, reusable_blocks
+from workers.settings import Role
+from workers.wire.messages import Joined, Report
+
+
+class State(StrEnum):
+    READY = "ready"
+    DRAINING = "draining"
+    DRAINED = "drained"
+    LOST = "lost"
+
+
+@dataclass(slots=True)
+class Workload:
+    """A worker's placements, by what they ask of it."""
+
+    prompts: list[Placement] = field(default_factory=list)
+    streams: list[Placement] = field(default_factory=list)
+    """Decoding here, and not about to move."""
+    staying: list[Placement] = field(default_factory=list)
+    """Everything that decodes here, now or later."""
+
+
+class _Prefixes:
+    """The blocks that a worker has, or will have from the prompts placed before `asker`."""
+
+    def __init__(self, worker: "WorkerView", asker: Request) -> None:
+        self._cached, self._promised, self._asker = worker.cached_blocks, worker.promised_blocks, asker
+
+    def __contains__(self, block: object) -> bool:
+        if block in self._cached:
+            return True
+        assert isinstance(block, int)
+        owner = self._promised.get(block)
+        return (
+            owner is not None and owner.request is not self._asker and owner.request.rank <= self._asker.rank
+        )
+
+
+class WorkerView:
+    def __init__(self, incarnation: bytes, joined: Joined) -> None:
+        self.incarnation = incarnation
+        self.profile = joined.profile
+        self.id = joined.profile.worker_id
+        self.is_prefill = joined.profile.role is Role.PREFILL
+        self.load = joined.load
+        self.state = State.READY
+        self.placements: dict[Key, Placement] = {}
+        self.cached_blocks = set(joined.blocks)
+        self.promised_blocks: dict[int, Placement] = {}
+        self.unanswered_pings = 0
+        self.is_full = False
+        """It has refused a request, and has not made room since."""
+
+    def take_report(self, report: Report) -> None:
+        before, load = self.load, report.load
+        if load.waiting < before.waiting or load.waiting == 0:
+            self.is_full = False
+        self.load = load
+        self.cached_blocks.difference_update(report.blocks_lost)
+        self.cached_blocks.update(report.blocks_gained)
+
+    def add(self, placement: Placement) -> None:
+        self.placements[placement.key] = placement
+        if self.profile.caches_prefixes:
+            for block in placement.request.hashes:
+                self.promised_blocks.setdefault(block, placement)
+
+    def remove(self, placement: Placement) -> None:
+        del self.placements[placement.key]
+        for block in placement.request.hashes:
+            if self.promised_blocks.get(block) is placement:
+                del self.promised_blocks[block]
+
+    def expected_hit(self, request: Request) -> int:
+        """In time that grows with the logarithm of the prompt, not with the cache."""
+        limit = reusable_blocks(request.length)
+        return BLOCK_TOKENS * count_known(request.hashes, _Prefixes(self, request), limit)
+
+    def has_room(self, request: Request, *, may_queue: bool) -> bool:
+        """With `may_queue` a few more than its slots go to a worker, to refill them without a round trip."""
+        slots = self.profile.slots
+        limit = slots + max(2, slots // 4) if may_queue else slots
+        if self.is_full:
+            return False
+        if len(self.placements) < limit:
+            return True
+        rank = request.rank
+        ahead = sum(
+            other.request.rank <= rank or (other.is_seated and not other.request.rank.offline)
+            for other in self.placements.values()
+        )
+        return ahead < limit
+
+    def has_online_queue(self) -> bool:
+        """Whether online requests wait for a seat here, and not merely for the worker's answer."""
+        return self.load.waiting + self.load.paused > 0 and any(
+            not (placement.is_seated or placement.request.rank.offline)
+            for placement in self.placements.values()
+        )
+
+    def workload(self, *, with_offline: bool = False) -> Workload:
+        workload = Workload()
+        for placement in self.placements.values():
+            request = placement.request
+            if request.rank.offline and not with_offline:
+                continue
+            if placement is (request.target or request.holder):
+                workload.staying.append(placement)
+            if placement is request.holder:
+                if not placement.is_decoding:
+                    workload.prompts.append(placement)
+                elif request.target is None:
+                    workload.streams.append(placement)
+            elif not request.hands_off_after_prompt and request.holder and not request.holder.is_decoding:
+                workload.prompts.append(placement)
+        return workload
+
+    def status(self) -> WorkerStatus:
+        load, profile = self.load, self.profile
+        alive = int(self.state is not State.LOST)
+        return WorkerStatus(
+            id=self.id,
+            role=profile.role,
+            state=self.state,
+            node=profile.node,
+            pid=profile.pid,
+            running=alive * load.running,
+            waiting=alive * load.waiting,
+            reserved=alive * load.reserved,
+            paused=alive * load.paused,
+            kv_used=alive * load.kv_used,
+            kv_cached=alive * load.kv_cached,
+            kv_total=profile.kv_total,
+            prompt_tokens_computed=load.prompt_tokens_computed,
+        )

@@ -1,0 +1,106 @@
+"""The router's process: the gateway and the router on one event loop."""
+
+import asyncio
+import gc
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import TypeVar
+
+import uvicorn
+import uvloop
+
+from router.backend import ClusterStatus
+from router.gateway.app import create_app
+from router.gateway.server import server_config
+from router.gateway.settings import GatewaySettings
+from router.gateway.vocabulary import Vocabulary
+from router.service import RouterService
+from router.settings import RouterSettings
+from workers.engine import vocabulary as llama_vocabulary
+from workers.model import ModelInfo
+from workers.wire import codec
+from workers.wire.keys import ClusterKeys
+from workers.wire.sockets import Network
+
+_T = TypeVar("_T")
+
+_BACKLOG = 2048
+_FLUSH_S = 2.0
+"""After the last request has ended, how long its response may take to be written."""
+
+
+@dataclass(frozen=True, slots=True)
+class RouterSpec:
+    model: ModelInfo
+    model_name: str
+    context_tokens: int
+    router: RouterSettings
+    gateway: GatewaySettings
+    keys: ClusterKeys
+    http_host: str
+    http_port: int
+    host: str = "127.0.0.1"
+
+
+class RouterServer:
+    """`run` blocks. The other methods are for other threads."""
+
+    def __init__(
+        self, spec: RouterSpec, on_worker_silent: Callable[[str], None], vocabulary: Vocabulary | None = None
+    ) -> None:
+        family, _, _, _, address = socket.getaddrinfo(
+            spec.http_host, spec.http_port, type=socket.SOCK_STREAM
+        )[0]
+        self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        self.http_port: int = self._listener.getsockname()[1]
+        control, self.endpoint = Network(spec.keys).listen(spec.host)
+        self._loop = uvloop.new_event_loop()
+        self._service = RouterService(
+            control, spec.router, spec.model.fingerprint, on_worker_silent, self._loop
+        )
+        vocabulary = vocabulary or llama_vocabulary.Vocabulary(spec.model.path)
+        app = create_app(self._service, vocabulary, spec.model_name, spec.context_tokens, spec.gateway)
+        self._http = uvicorn.Server(server_config(app, spec.gateway))
+        codec.prepare()
+        # What exists now lives for ever, and a full collection over it would pause every stream.
+        gc.collect()
+        gc.freeze()
+
+    def run(self) -> None:
+        self._loop.run_until_complete(self._serve())
+
+    def status(self) -> ClusterStatus:
+        async def read() -> ClusterStatus:
+            return self._service.status()
+
+        return self._call(read())
+
+    def refusals(self) -> dict[str, str]:
+        return self._service.refusals.copy()
+
+    def shut_down(self, grace_s: float) -> None:
+        """Fail `/health`, refuse new requests, and return once every response is complete."""
+        self._call(self._shut_down(grace_s))
+
+    async def _serve(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._service.run())
+            tasks.create_task(self._http.serve([self._listener]))
+
+    async def _shut_down(self, grace_s: float) -> None:
+        core = self._service.core
+        core.close()
+        await _wait_while(lambda: bool(core.requests), grace_s)
+        core.abort_all("the server is shutting down", time.monotonic())
+        await _wait_while(lambda: bool(self._http.server_state.tasks), _FLUSH_S)
+
+    def _call(self, coroutine: Coroutine[None, None, _T]) -> _T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+async def _wait_while(condition: Callable[[], bool], timeout_s: float) -> None:
+    deadline_s = time.monotonic() + timeout_s
+    while condition() and time.monotonic() < deadline_s:
+        await asyncio.sleep(0.02)

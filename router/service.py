@@ -1,0 +1,180 @@
+"""The router's core on an event loop: ZeroMQ towards the workers, `Backend` towards the gateway."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import zmq
+
+from router.backend import ClusterStatus, Ended, Listener, Outcome
+from router.core import ports
+from router.core.core import TICK_INTERVAL_S, RouterCore
+from router.core.membership import PING_INTERVAL_S
+from router.metrics import Metrics
+from router.settings import RouterSettings
+from workers.request import Record
+from workers.wire import messages as wire
+from workers.wire.codec import WireError, decode, encode
+from workers.wire.identity import heartbeat_identity, incarnation_of
+from workers.wire.sockets import Socket, is_readable
+
+_log = logging.getLogger("baton.router")
+
+_MESSAGES_PER_TURN = 16
+"""Then the loop gets a turn, so that tokens are written out while more arrive."""
+_SILENT_RESTART_S = 10.0
+"""A worker that was lost and has not joined again by then is frozen, and has to be restarted."""
+_DISCONNECTED = "its connection closed"
+
+
+class RouterService:
+    def __init__(
+        self,
+        socket: Socket,
+        settings: RouterSettings,
+        model_fingerprint: str,
+        on_worker_silent: Callable[[str], None],
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self._loop = loop
+        self.refusals: dict[str, str] = {}
+        self.core = RouterCore(settings, model_fingerprint, self, time.monotonic())
+        self._socket = socket
+        self._on_worker_silent = on_worker_silent
+        self._metrics = Metrics(self.core.status)
+        self._listeners: dict[str, Listener] = {}
+        self._unreachable: set[bytes] = set()
+        self._restart_timers: dict[str, asyncio.TimerHandle] = {}
+        self._is_read_scheduled = False
+        self._failure: Exception | None = None
+        self._has_requests = asyncio.Event()
+
+    async def run(self) -> None:
+        self._loop.add_reader(self._socket.fileno(), self._schedule_read)
+        try:
+            while self._failure is None:
+                self.core.tick(time.monotonic())
+                if self.core.requests:
+                    await asyncio.sleep(TICK_INTERVAL_S)
+                else:
+                    self._has_requests.clear()
+                    timer = self._loop.call_later(PING_INTERVAL_S, self._has_requests.set)
+                    await self._has_requests.wait()
+                    timer.cancel()
+            raise self._failure
+        finally:
+            self._loop.remove_reader(self._socket.fileno())
+
+    # Backend
+
+    def submit(self, record: Record, listener: Listener) -> None:
+        self._listeners[record.request_id] = listener
+        self.core.submit(record, time.monotonic())
+        self._has_requests.set()
+
+    def end(self, request_id: str, outcome: Outcome) -> None:
+        self.core.end(request_id, outcome, time.monotonic())
+
+    def healthy(self) -> bool:
+        return self.core.healthy()
+
+    def status(self) -> ClusterStatus:
+        return self.core.status()
+
+    def metrics(self) -> bytes:
+        return self._metrics.render()
+
+    def drain(self, worker_id: str) -> None:
+        self.core.members.drain(worker_id)
+        _log.info("Draining %s", worker_id)
+        self.core.tick(time.monotonic())
+
+    def undrain(self, worker_id: str) -> None:
+        self.core.members.undrain(worker_id)
+        _log.info("%s is back in service", worker_id)
+
+    # Port
+
+    def send(self, incarnation: bytes, message: wire.Command | wire.Dismiss | wire.Ping) -> None:
+        is_ping = isinstance(message, wire.Ping)
+        try:
+            self._socket.send(heartbeat_identity(incarnation) if is_ping else incarnation, zmq.SNDMORE)
+            self._socket.send(encode(message))
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            if is_ping:
+                # A new worker's heartbeat socket may not be connected yet, so ask the socket that was.
+                self.send(incarnation, wire.Renew(()))
+            else:
+                self._unreachable.add(incarnation)
+        # ZeroMQ's descriptor is edge-triggered, and a send may have consumed the edge.
+        self._schedule_read()
+
+    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool) -> None:
+        self._metrics.token(wait_s, is_first)
+        self._listeners[request_id].on_token(token)
+
+    def conclude(self, ended: Ended, prompt_tokens: int) -> None:
+        self._metrics.ended(ended, prompt_tokens)
+        if ended.outcome is Outcome.FAILED:
+            _log.error("Request %s failed: %s", ended.request_id, ended.reason)
+        self._listeners.pop(ended.request_id).on_end(ended)
+
+    def observe(self, observation: ports.Observation) -> None:
+        self._metrics.observe(observation)
+        match observation:
+            case ports.WorkerJoined(worker_id):
+                _log.info("%s has joined", worker_id)
+                self.refusals.pop(worker_id, None)
+                if timer := self._restart_timers.pop(worker_id, None):
+                    timer.cancel()
+            case ports.WorkerRefused(worker_id, reason) if self.refusals.get(worker_id) != reason:
+                _log.error("%s is turned away: %s", worker_id, reason)
+                self.refusals[worker_id] = reason
+            case ports.WorkerLost(worker_id, reason, requests):
+                _log.warning("%s is lost, with %d requests to resume: %s", worker_id, requests, reason)
+                if reason != _DISCONNECTED:
+                    self._restart_timers[worker_id] = self._loop.call_later(
+                        _SILENT_RESTART_S, self._loop.run_in_executor, None, self._on_worker_silent, worker_id
+                    )
+            case ports.HandOffAbandoned(request_id, reason):
+                _log.info("Recomputing request %s: %s", request_id, reason)
+
+    def _schedule_read(self) -> None:
+        if not self._is_read_scheduled:
+            self._is_read_scheduled = True
+            self._loop.call_soon(self._read)
+
+    def _read(self) -> None:
+        self._is_read_scheduled = False
+        try:
+            self._read_some()
+        except Exception as error:
+            # The loop would only log it, and the core's state can no longer be trusted.
+            self._failure = error
+
+    def _read_some(self) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if not is_readable(self._socket):
+                break
+            identity, data, *_ = self._socket.recv_multipart()
+            self._receive(incarnation_of(identity), data)
+        else:
+            self._schedule_read()
+        while self._unreachable:
+            self.core.lose(self._unreachable.pop(), _DISCONNECTED, time.monotonic())
+
+    def _receive(self, incarnation: bytes, data: bytes) -> None:
+        try:
+            message = decode(data)
+        except WireError as error:
+            _log.error("A worker is turned away: %s", error)
+            self.send(incarnation, wire.Dismiss(str(error)))
+            self.core.lose(incarnation, str(error), time.monotonic())
+            return
+        self.core.receive(incarnation, message, time.monotonic())
+        worker = self.core.members.live.get(incarnation)
+        if worker and isinstance(message, wire.Report) and message.step:
+            self._metrics.step(worker.id, message.step)

@@ -1,0 +1,102 @@
+"""A simulated cluster: requests go in at chosen times, and what their clients saw comes out."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from router.backend import Ended, Outcome
+from router.core.core import TICK_INTERVAL_S, RouterCore
+from router.core.ports import Observation
+from router.settings import RouterSettings
+from router.simulation.node import MODEL_FINGERPRINT, Node, NodeSpec
+from router.simulation.timeline import Timeline
+from workers.request import Record
+from workers.wire import messages as wire
+
+
+@dataclass(slots=True)
+class Transcript:
+    record: Record
+    arrival_s: float
+    tokens: list[int] = field(default_factory=list)
+    times_s: list[float] = field(default_factory=list)
+    endings: list[Ended] = field(default_factory=list)
+
+
+class SimulatedCluster:
+    def __init__(self, settings: RouterSettings, specs: Iterable[NodeSpec]) -> None:
+        self.timeline = Timeline()
+        self.core = RouterCore(settings, MODEL_FINGERPRINT, self, 0.0)
+        self.transcripts: dict[str, Transcript] = {}
+        self.observations: list[Observation] = []
+        self.nodes: dict[str, Node] = {}
+        """The latest process of each worker."""
+        self._by_endpoint: dict[str, Node] = {}
+        self._unfinished = 0
+        for spec in specs:
+            self.start(spec)
+        self._tick()
+        self.run_for(TICK_INTERVAL_S)
+
+    def start(self, spec: NodeSpec) -> None:
+        node = self.nodes[spec.worker_id] = Node(spec, self.timeline, self._by_endpoint, self._receive)
+        self._by_endpoint[node.endpoint] = node
+
+    def kill(self, worker_id: str, restart_after_s: float | None = None) -> None:
+        node, now = self.nodes[worker_id], self.timeline.now
+        if node.killed_s < math.inf:
+            return
+        node.killed_s = now
+        if restart_after_s is not None:
+            self.timeline.at(now + restart_after_s, lambda: self.start(node.spec))
+
+    def submit(self, record: Record, after_s: float = 0.0) -> Transcript:
+        transcript = self.transcripts[record.request_id] = Transcript(record, self.timeline.now + after_s)
+        self._unfinished += 1
+        self.timeline.at(transcript.arrival_s, lambda: self.core.submit(record, self.timeline.now))
+        return transcript
+
+    def cancel(self, request_id: str) -> None:
+        self.core.end(request_id, Outcome.CANCELLED, self.timeline.now)
+
+    def run_for(self, seconds: float) -> None:
+        self.timeline.run(self.timeline.now + seconds)
+
+    def finish(self, limit_s: float = 3600) -> None:
+        """Run until every request has ended."""
+        self.timeline.run(self.timeline.now + limit_s, lambda: self._unfinished == 0)
+        if self._unfinished:
+            raise TimeoutError(
+                f"{self._unfinished} requests have not ended after {limit_s} simulated seconds"
+            )
+
+    def _tick(self) -> None:
+        self.core.tick(self.timeline.now)
+        self.timeline.at(self.timeline.now + TICK_INTERVAL_S, self._tick)
+
+    def _receive(self, incarnation: bytes, message: wire.Message) -> None:
+        self.core.receive(incarnation, message, self.timeline.now)
+
+    # Port
+
+    def send(self, incarnation: bytes, message: wire.Command | wire.Dismiss | wire.Ping) -> None:
+        node, timeline = self._by_endpoint[incarnation.decode().rpartition("/")[0]], self.timeline
+        if node.killed_s <= timeline.now:
+            timeline.at(
+                timeline.now, lambda: self.core.lose(incarnation, "its connection closed", timeline.now)
+            )
+        else:
+            link = ("router", node.endpoint, isinstance(message, wire.Ping))
+            timeline.transmit(link, timeline.now, lambda: node.receive(incarnation, message))
+
+    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool) -> None:
+        transcript = self.transcripts[request_id]
+        transcript.tokens.append(token)
+        transcript.times_s.append(self.timeline.now)
+
+    def conclude(self, ended: Ended, prompt_tokens: int) -> None:
+        self.transcripts[ended.request_id].endings.append(ended)
+        self._unfinished -= 1
+
+    def observe(self, observation: Observation) -> None:
+        self.observations.append(observation)

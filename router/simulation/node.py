@@ -1,0 +1,134 @@
+"""A simulated worker process: what `WorkerProcess` does with sockets, done with a timeline."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+from router.simulation.timeline import Action, Timeline
+from workers.engine.fake import FakeEngine
+from workers.engine.interface import Bytes, Layout
+from workers.scheduling.costs import StepCosts
+from workers.settings import Role, WorkerSettings
+from workers.wire import messages as wire
+from workers.worker import Worker
+
+MODEL_FINGERPRINT = "simulated"
+_process_ids = count(1)
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSpec:
+    worker_id: str
+    role: Role
+    costs: StepCosts
+    settings: WorkerSettings = field(default_factory=WorkerSettings)
+    deterministic: bool = False
+    cell_bytes: int = 23_040
+
+    def layout(self) -> Layout:
+        shared, settings = not self.deterministic, self.settings
+        sequence_ids = 255 if shared else settings.slots
+        return Layout(
+            shared, settings.kv_tokens, sequence_ids, self.cell_bytes, self.costs.tile_tokens, not shared
+        )
+
+
+class Node:
+    def __init__(
+        self,
+        spec: NodeSpec,
+        timeline: Timeline,
+        peers: Mapping[str, "Node"],
+        to_router: Callable[[bytes, wire.Message], None],
+    ) -> None:
+        self.spec = spec
+        self.pid = next(_process_ids)
+        self.endpoint = f"{spec.worker_id}:{self.pid}"
+        self.killed_s = math.inf
+        self.frozen_until_s = 0.0
+        self.tamper: Callable[[bytes], bytes | None] = lambda payload: payload
+        """Applied to outgoing KV. None loses the range."""
+        self._timeline, self._peers, self._to_router = timeline, peers, to_router
+        self._clock_s = timeline.now
+        self._inbox: deque[Action] = deque()
+        self._wake_s = math.inf
+        self._sessions = count()
+        self.engine = FakeEngine(spec.layout(), spec.costs, self._spend)
+        self.worker = Worker(self.engine, spec.settings, spec.costs, self, lambda: self._clock_s)
+        self.join()
+
+    def join(self) -> None:
+        self.incarnation = f"{self.endpoint}/{next(self._sessions)}".encode()
+        spec = self.spec
+        profile = self.worker.profile(
+            spec.worker_id, spec.role, "", self.pid, self.endpoint, MODEL_FINGERPRINT
+        )
+        self._tell_router(self.worker.join(profile), self._clock_s)
+
+    def receive(self, incarnation: bytes, message: wire.Command | wire.Dismiss | wire.Ping) -> None:
+        def handle() -> None:
+            if incarnation == self.incarnation and not isinstance(message, wire.Ping):
+                self.join() if isinstance(message, wire.Dismiss) else self.worker.handle(message)
+
+        if not isinstance(message, wire.Ping):
+            self.enqueue(handle)
+        elif incarnation == self.incarnation and self._timeline.now >= self.frozen_until_s:
+            self._transmit(
+                "heartbeat", self._timeline.now, lambda: self._to_router(incarnation, wire.Ponged())
+            )
+
+    def enqueue(self, action: Action) -> None:
+        self._inbox.append(action)
+        self._wake_at(self._timeline.now)
+
+    def report(self, report: wire.Report) -> None:
+        self._tell_router(report, self._clock_s)
+
+    def send_range(self, endpoint: str, header: wire.KvRange, payload: Bytes) -> None:
+        peer, data = self._peers[endpoint], self.tamper(bytes(payload))
+        if data is None:
+            return
+
+        def acknowledge() -> None:
+            acknowledged = peer.worker.receive_range(header, data)
+            peer.send(self, lambda: self.worker.receive_acknowledgement(acknowledged))
+
+        self.send(peer, acknowledge)
+
+    def send(self, peer: "Node", action: Action) -> None:
+        self._transmit(peer.endpoint, self._clock_s, lambda: peer.enqueue(action))
+
+    def _tell_router(self, message: wire.Message, sent_s: float) -> None:
+        incarnation = self.incarnation
+        self._transmit("router", sent_s, lambda: self._to_router(incarnation, message))
+
+    def _transmit(self, to: str, sent_s: float, deliver: Action) -> None:
+        # A step is simulated at once, so its messages may be dated after a kill that comes in its middle.
+        self._timeline.transmit(
+            (self.endpoint, to), sent_s, lambda: deliver() if sent_s <= self.killed_s else None
+        )
+
+    def _spend(self, seconds: float) -> None:
+        self._clock_s += seconds
+
+    def _wake_at(self, time_s: float) -> None:
+        time_s = max(time_s, self._clock_s, self._timeline.now)
+        if time_s < self._wake_s:
+            self._wake_s = time_s
+            self._timeline.at(time_s, lambda: self._turn() if self._wake_s == time_s else None)
+
+    def _turn(self) -> None:
+        self._wake_s, self._clock_s = math.inf, self._timeline.now
+        if self._clock_s >= self.killed_s:
+            return
+        if self._clock_s < self.frozen_until_s:
+            self._wake_at(self.frozen_until_s)
+            return
+        while self._inbox:
+            self._inbox.popleft()()
+        if self.worker.step():
+            self._wake_at(self._clock_s)
+        elif (deadline_s := self.worker.next_deadline_s()) is not None:
+            self._wake_at(deadline_s)
