@@ -78,7 +78,7 @@ install_engine() {
     compiler=${CXX:-c++}
     command -v "${compiler%% *}" >/dev/null ||
         fail "The engine needs a C++ compiler. Install one (Debian and Ubuntu: build-essential), or set CXX."
-    echo "      It is compiled for this CPU, once. Expect some minutes: up to 10 on two cores."
+    echo "      It is compiled for this CPU, once. Expect it to take several minutes."
     # Baton uses neither llama.cpp's multimodal library nor its common one. CMAKE_ARGS stays the user's.
     export SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/engine.cmake"
     pip_install --no-deps llama-cpp-python
