@@ -15,6 +15,7 @@ import pytest
 
 from tests.e2e.harness import Cluster, baton, wait_until
 
+HELLO = [{"role": "user", "content": "Hello"}]
 PRIVATE_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
@@ -53,7 +54,7 @@ def test_status_lines_reach_the_output_plain_and_each_time(cluster):
     line = r"^\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d prefill-0\] Prefill batch, "
     before = len(re.findall(line, cluster.output, re.MULTILINE))
     for _ in range(3):
-        cluster.client.completions.create(model=cluster.model, prompt="Once upon a time", max_tokens=1)
+        cluster.client.chat.completions.create(model=cluster.model, messages=HELLO, max_tokens=1)
     wait_until(lambda: len(re.findall(line, cluster.output, re.MULTILINE)) >= before + 3, "three lines")
     assert "\x1b" not in cluster.output
 
@@ -102,8 +103,8 @@ def test_restarts_and_a_graceful_stop_in_awkward_surroundings(model_path, tmp_pa
         wait_until(lambda: cluster.router_pid() not in (None, old_router) and healthy(), "a new router")
         assert cluster.worker_pids() == pids
 
-        stream = cluster.client.completions.create(
-            model=cluster.model, prompt="One", max_tokens=60, stream=True, extra_body={"ignore_eos": True}
+        stream = cluster.client.chat.completions.create(
+            model=cluster.model, messages=HELLO, max_tokens=40, stream=True, extra_body={"ignore_eos": True}
         )
         next(stream)
         cluster.process.send_signal(signal.SIGTERM)
@@ -113,15 +114,17 @@ def test_restarts_and_a_graceful_stop_in_awkward_surroundings(model_path, tmp_pa
         assert "sesame" not in cluster.output
 
 
-def test_workers_that_cannot_load_give_one_message(model_path, tmp_path):
-    broken = tmp_path / "broken.gguf"
-    broken.write_bytes(model_path.read_bytes().replace(b"blk.0.attn_q.weight", b"blk.0.attn_x.weight", 1))
-    with Cluster(broken, wait=False) as cluster:
+def test_actors_that_cannot_load_give_one_message(model_path, tmp_path):
+    link = tmp_path / "vanishing.gguf"
+    link.symlink_to(model_path)
+    with Cluster(link, wait=False) as cluster:
+        # By now the model has passed the early checks, and Ray has yet to start.
+        cluster.wait_for_output("decode-0: threads")
+        link.unlink()
         assert cluster.wait_for_exit() == 1
         (message,) = re.findall(r"^Error: .*", cluster.output, re.MULTILINE)
-        assert re.match(r"Error: (prefill|decode)-0 could not start: .*blk.0.attn_q.weight", message)
+        assert re.match(r"Error: (router|prefill-0|decode-0) could not start: .*vanishing.gguf", message)
         assert_left_nothing(cluster)
-    broken.unlink()
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
