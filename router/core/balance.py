@@ -69,7 +69,8 @@ def _take_prompt(idle: Forecast, others: Sequence[Forecast], overloaded: bool, n
             request = placement.request
             gain_s, own_s = ahead_s, giver.remaining_s(placement)
             ahead_s += own_s
-            start = _start_on(idle.worker, placement)
+            # Under overload steps hold several prompts, and one that has begun is in the step under way.
+            start = None if overloaded and placement.has_begun else _start_on(idle.worker, placement)
             if start is None or start < placement.computed - tile:
                 continue
             if idle.worker.is_prefill and not overloaded:
