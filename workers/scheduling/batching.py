@@ -17,7 +17,7 @@ _TARGET_IN_LONE_STEPS = 4
 """The default target step, in steps of a single stream, so that it suits small and large models alike."""
 _IMMINENT_TILES = 3
 """A reservation that lacks no more KV than this is about to be a stream, and must not meet a long step."""
-_ONLINE_EXPECTED_S = 10.0
+_ONLINE_EXPECTED_S = 60.0
 """For this long after online work, offline steps stay short enough to wake up for more."""
 
 
