@@ -9,12 +9,13 @@ never uses. It has no switch for them, so this leans on the internals of the pin
 
 import logging
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from ray import _raylet
-from ray._private import services
+from ray._private import services, utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.ray_constants import OBJECT_STORE_MINIMUM_MEMORY_BYTES
@@ -61,6 +62,7 @@ _IDLE_AGENT = ["/bin/sh", "-c", "read _", "idle-agent"]
 
 _AGENT_PORTS = ["METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"]
 _NOT_IN_USE = -1
+_REGISTER_WAIT_S = 2
 
 
 class _BareNode(Node):
@@ -71,9 +73,17 @@ class _BareNode(Node):
         for name in _AGENT_PORTS:
             port_name = getattr(_raylet, f"{name}_PORT_NAME")
             _raylet.persist_port(self.get_session_dir_path(), self.node_id, port_name, _NOT_IN_USE)
-        with patch.object(services, "_build_python_executable_command_memory_profileable") as command:
+        with (
+            patch.object(services, "_build_python_executable_command_memory_profileable") as command,
+            # It imports all of the dashboard's libraries, only to choose a flag for an agent.
+            patch.object(utils, "get_dashboard_dependency_error"),
+        ):
             command.return_value = _IDLE_AGENT
             super().start_raylet(*arguments, **options)
+        # Ray's own wait for the raylet comes next, and sleeps a whole second if it is not there yet.
+        deadline = time.monotonic() + _REGISTER_WAIT_S
+        while not self.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 def start_head(folder: Path) -> tuple[str, list["subprocess.Popen[bytes]"]]:

@@ -83,7 +83,12 @@ def test_a_temporary_cluster_answers_without_trying_to_leave_loopback(model_path
 
 def test_restarts_and_a_graceful_stop_in_awkward_surroundings(model_path, tmp_path):
     write_decoys(tmp_path)
-    settings = {"prefill.replicas": 0, "gateway.api_keys": "sesame", "shutdown_grace_s": 100}
+    settings = {
+        "prefill.replicas": 0,
+        "decode.threads": 1,
+        "gateway.api_keys": "sesame",
+        "shutdown_grace_s": 100,
+    }
     with (
         socket.create_server(("127.0.0.1", 0)) as other_ray,
         Cluster(
