@@ -29,8 +29,8 @@ class _Transfer:
     destination: Destination
     sent_cells: int
     sent_tokens: int
-    unacknowledged: list[int] = field(default_factory=list)
-    """The size of each range in flight, oldest first."""
+    unacknowledged: dict[int, int] = field(default_factory=dict)
+    """The size of each range in flight, by digest."""
     is_complete: bool = False
     deadline_s: float = 0.0
 
@@ -42,8 +42,6 @@ class Sender:
         self._transfers: dict[Key, _Transfer] = {}
         """By the receiver's key, which acknowledgements carry."""
         self._by_job: dict[Job, Key] = {}
-        layout = engine.layout
-        self._range_cells = max(1, RANGE_BYTES // layout.cell_bytes) if layout.shared else layout.cells
 
     def begin(self, job: Job, destination: Destination) -> None:
         self._by_job[job] = destination.key
@@ -67,7 +65,7 @@ class Sender:
             return []
         in_flight: Counter[str] = Counter()
         for transfer in self._transfers.values():
-            in_flight[transfer.destination.endpoint] += sum(transfer.unacknowledged)
+            in_flight[transfer.destination.endpoint] += sum(transfer.unacknowledged.values())
         # A stream that stands still until its KV is across goes before a prompt that is still being computed.
         for transfer in sorted(self._transfers.values(), key=lambda t: (t.job.rank, not _may_leave(t.job))):
             endpoint, window = transfer.destination.endpoint, transfer.destination.window_bytes
@@ -75,19 +73,17 @@ class Sender:
                 size = (end - transfer.sent_cells) * self._engine.layout.cell_bytes
                 if in_flight[endpoint] and in_flight[endpoint] + size > window:
                     break
-                self._send_range(transfer, end)
                 if not transfer.unacknowledged:
                     transfer.deadline_s = deadline_s
-                transfer.unacknowledged.append(size)
+                transfer.unacknowledged[self._send_range(transfer, end)] = size
                 in_flight[endpoint] += size
         return [job for job in self._by_job if job.holding is None and not job.prefill_only]
 
     def acknowledge(self, acknowledged: KvAcknowledged, deadline_s: float) -> Job | None:
         """The job, if this ends its hand-off, for better or worse."""
         transfer = self._transfers.get(acknowledged.key)
-        if transfer is None or not transfer.unacknowledged:
+        if transfer is None or transfer.unacknowledged.pop(acknowledged.digest, None) is None:
             return None
-        del transfer.unacknowledged[0]
         transfer.deadline_s = deadline_s
         is_over = acknowledged.error or (transfer.is_complete and not transfer.unacknowledged)
         return transfer.job if is_over else None
@@ -96,14 +92,18 @@ class Sender:
         return ((t.job, t.deadline_s) for t in self._transfers.values() if t.unacknowledged)
 
     def _next_end(self, transfer: _Transfer) -> int | None:
-        job = transfer.job
+        job, layout = transfer.job, self._engine.layout
         if transfer.is_complete or job.holding is None:
             return None
-        if _may_leave(job) or (self._engine.layout.shared and job.computed > transfer.sent_cells):
-            return max(transfer.sent_cells, min(job.computed, transfer.sent_cells + self._range_cells))
-        return None
+        if not layout.shared:
+            return job.computed if _may_leave(job) else None
+        if not _may_leave(job) and job.computed <= transfer.sent_cells:
+            return None
+        most_cells = max(1, min(RANGE_BYTES, transfer.destination.window_bytes) // layout.cell_bytes)
+        return max(transfer.sent_cells, min(job.computed, transfer.sent_cells + most_cells))
 
-    def _send_range(self, transfer: _Transfer, end: int) -> None:
+    def _send_range(self, transfer: _Transfer, end: int) -> int:
+        """Returns its digest."""
         job, start = transfer.job, transfer.sent_cells
         transfer.is_complete = end >= job.computed and _may_leave(job)
         if transfer.is_complete and job.stage is Stage.RUNNING:
@@ -114,8 +114,10 @@ class Sender:
         header = KvRange(
             transfer.destination.key, self._engine.fingerprint, start, end, tokens, transfer.is_complete, 0
         )
-        self._send(transfer.destination.endpoint, replace(header, digest=digest(header, payload)), payload)
+        header = replace(header, digest=digest(header, payload))
+        self._send(transfer.destination.endpoint, header, payload)
         transfer.sent_cells, transfer.sent_tokens = end, len(job.tokens)
+        return header.digest
 
 
 def _may_leave(job: Job) -> bool:
@@ -135,9 +137,10 @@ def import_range(
     if not scheduler.expect_kv(job, header.end):
         return "the receiver has no room for the KV"
     executor.apply(scheduler.ledger.take_ops())
-    if payload and not executor.engine.import_range(job.sequence_id, header.start, header.end, payload):
+    start, end = header.start, header.end
+    if end > start and not executor.engine.import_range(job.sequence_id, start, end, payload):
         return "the engine refused the KV"
     job.tokens.extend(header.tokens)
-    scheduler.ledger.advance(job, header.end - header.start)
+    scheduler.ledger.advance(job, end - start)
     executor.check(job)
     return None

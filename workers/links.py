@@ -4,6 +4,8 @@ import logging
 import secrets
 import threading
 from collections.abc import Iterator, Set
+from contextlib import suppress
+from dataclasses import dataclass
 
 import zmq
 
@@ -19,7 +21,14 @@ _log = logging.getLogger("baton.worker")
 _ROUTER_TIMEOUT_MS = 10_000
 _IMPORT_BYTES_PER_STEP = 4 * RANGE_BYTES
 """More than this waits for the next gap between steps, so that a transfer never holds up the streams."""
+_FRAME_BYTES = 2 * RANGE_BYTES
 _IDLE_LINKS = 64
+
+
+def _send(socket: Socket, *frames: Bytes) -> None:
+    """ZeroMQ drops a link whose peer refuses its keys, and a plain send would then block for ever."""
+    with suppress(zmq.Again):
+        socket.send_multipart(frames, zmq.NOBLOCK)
 
 
 class RouterLink:
@@ -42,7 +51,7 @@ class RouterLink:
         threading.Thread(target=self._answer_pings, args=(heartbeat,), name="heartbeat", daemon=True).start()
 
     def send(self, message: wire.Joined | wire.Report) -> None:
-        self.socket.send(encode(message))
+        _send(self.socket, encode(message))
 
     def receive(self) -> Iterator[wire.Command | wire.Dismiss]:
         for frames in drain(self.socket):
@@ -64,39 +73,45 @@ class RouterLink:
     def _answer_pings(self, socket: Socket) -> None:
         """On its own thread, so that a long step is not taken for a death."""
         pong = encode(wire.Ponged())
-        with socket:
+        with socket, suppress(zmq.ContextTerminated):
             while not self._is_closed.is_set():
                 if socket.poll(_ROUTER_TIMEOUT_MS):
                     socket.recv_multipart()
-                    socket.send(pong)
+                    _send(socket, pong)
+
+
+@dataclass(slots=True)
+class _Outbound:
+    socket: Socket
+    unanswered_ranges: int = 0
 
 
 class PeerLinks:
     def __init__(self, network: Network, host: str) -> None:
         self._network = network
         self._inbound, self.endpoint = network.listen(host)
-        self._outbound: dict[str, Socket] = {}
+        self._outbound: dict[str, _Outbound] = {}
         """Least recently used first."""
 
     def sockets(self) -> list[Socket]:
-        return [self._inbound, *self._outbound.values()]
+        return [self._inbound, *(link.socket for link in self._outbound.values())]
 
     def send_range(self, endpoint: str, header: wire.KvRange, payload: Bytes) -> None:
-        socket = self._outbound.pop(endpoint, None)
-        if socket is None:
-            socket = self._network.dealer(endpoint)
-            socket.connect(endpoint)
-        self._outbound[endpoint] = socket
-        frames = [
-            payload[start : start + 2 * RANGE_BYTES] for start in range(0, len(payload), 2 * RANGE_BYTES)
-        ]
-        socket.send_multipart([encode(header), *frames], copy=True)
+        link = self._outbound.pop(endpoint, None)
+        if link is None:
+            link = _Outbound(self._network.dealer(endpoint))
+            link.socket.connect(endpoint)
+        self._outbound[endpoint] = link
+        link.unanswered_ranges += 1
+        frames = (payload[start : start + _FRAME_BYTES] for start in range(0, len(payload), _FRAME_BYTES))
+        _send(link.socket, encode(header), *frames)
 
     def close_idle(self, in_use: Set[str]) -> None:
-        """A restarted peer has a new endpoint, so links to dead ones would pile up."""
-        for endpoint in list(self._outbound)[:-_IDLE_LINKS]:
-            if endpoint not in in_use:
-                self._outbound.pop(endpoint).close()
+        """A restarted peer has a new endpoint, so links to dead ones would pile up, with their unsent KV."""
+        surplus = len(self._outbound) - _IDLE_LINKS
+        for age, (endpoint, link) in enumerate(list(self._outbound.items())):
+            if endpoint not in in_use and (link.unanswered_ranges or age < surplus):
+                self._outbound.pop(endpoint).socket.close()
 
     def receive_ranges(self) -> Iterator[tuple[bytes, wire.KvRange, Bytes]]:
         received_bytes = 0
@@ -115,8 +130,9 @@ class PeerLinks:
                 raise
 
     def receive_acknowledgements(self) -> Iterator[wire.KvAcknowledged]:
-        for socket in self._outbound.values():
-            for frames in drain(socket):
+        for link in self._outbound.values():
+            for frames in drain(link.socket):
+                link.unanswered_ranges -= 1
                 if isinstance(message := _decode_or_warn(frames[0]), wire.KvAcknowledged):
                     yield message
 

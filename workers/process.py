@@ -80,9 +80,11 @@ class WorkerProcess:
             self._router = RouterLink(self._network, locate_router())
             joined_s = time.monotonic()
             self._router.send(self._worker.join(self._profile))
-            reason = self._serve()
-            self._watchdog.rest()
-            self._router.close()
+            try:
+                reason = self._serve()
+            finally:
+                self._watchdog.rest()
+                self._router.close()
             if reason != last_reason:
                 _log.warning(
                     "Dropping %d requests to join the router anew: %s", len(self._worker.jobs), reason
@@ -107,6 +109,7 @@ class WorkerProcess:
                 worker.handle(command)
             for acknowledged in peers.receive_acknowledgements():
                 worker.receive_acknowledgement(acknowledged)
+            peers.close_idle(worker.sender.endpoints())
             for sender, header, payload in peers.receive_ranges():
                 peers.acknowledge(sender, worker.receive_range(header, payload))
             if not worker.step():
@@ -114,7 +117,6 @@ class WorkerProcess:
 
     def _wait(self) -> None:
         self._watchdog.rest()
-        self._peers.close_idle(self._worker.sender.endpoints())
         deadline_s = self._worker.next_deadline_s()
         timeout_ms = None if deadline_s is None else math.ceil(max(0, deadline_s - time.monotonic()) * 1000)
         poller = zmq.Poller()

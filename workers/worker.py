@@ -19,8 +19,8 @@ from workers.wire import messages as wire
 
 _log = logging.getLogger("baton.worker")
 
-_LEASE_STEPS = 5
-"""A receiver acknowledges between its steps, so on a slow model a lease lasts at least this many."""
+_LEASE_STEPS = 3
+"""A receiver acknowledges between steps, so on a slow model a lease lasts this many of the longest."""
 
 
 class Outbox(Protocol):
@@ -55,6 +55,7 @@ class Worker:
         self._outbox = outbox
         self._clock = clock
         self._lease_s = settings.lease_s
+        self._max_batch_tokens = settings.max_batch_tokens
         self._window_bytes = settings.handoff_window_mib << 20
         self._reservations: dict[Job, _Reservation] = {}
         self._tokens: list[wire.Token] = []
@@ -93,10 +94,10 @@ class Worker:
     def receive_range(self, header: wire.KvRange, payload: Bytes) -> wire.KvAcknowledged:
         job = self.jobs.get(header.key)
         if job is None or job.stage is not Stage.DISAGG_INIT:
-            return wire.KvAcknowledged(header.key, "the reservation is gone")
+            return wire.KvAcknowledged(header.key, header.digest, "the reservation is gone")
         if error := import_range(job, header, payload, self.scheduler, self._executor):
             _log.warning("Refused KV for request %s: %s", job.key.request_id, error)
-            return wire.KvAcknowledged(header.key, error)
+            return wire.KvAcknowledged(header.key, header.digest, error)
         # The sender reports these too, but its report may be late, and the router must never see a hole.
         for position, token in enumerate(header.tokens, job.generated - len(header.tokens)):
             self._tokens.append(wire.Token(*job.key, position, token, None))
@@ -105,7 +106,7 @@ class Worker:
             self._events.append(wire.Arrived(job.key, self._reservations.pop(job).received_bytes))
             self.scheduler.run_locally(job, ())
         self._is_report_due = True
-        return wire.KvAcknowledged(header.key)
+        return wire.KvAcknowledged(header.key, header.digest)
 
     def receive_acknowledgement(self, acknowledged: wire.KvAcknowledged) -> None:
         if job := self.sender.acknowledge(acknowledged, self._lease_deadline_s()):
@@ -242,8 +243,8 @@ class Worker:
             self._end(job)
 
     def _lease_deadline_s(self) -> float:
-        costs = self.scheduler.batcher.costs
-        return self._clock() + max(self._lease_s, _LEASE_STEPS * costs.tiled_s(0, costs.tile_tokens))
+        longest_step_s = self.scheduler.batcher.costs.tiled_s(0, self._max_batch_tokens)
+        return self._clock() + max(self._lease_s, _LEASE_STEPS * longest_step_s)
 
     def _end(self, job: Job) -> None:
         self.scheduler.end(job)

@@ -8,7 +8,7 @@ from router.core.request import Request
 from workers.request import Rank
 
 
-def _place_in_line(request: Request) -> tuple[Rank, int]:
+def place_in_line(request: Request) -> tuple[Rank, int]:
     """A request that is resumed keeps its serial, and so goes before newer ones of its class."""
     return request.rank, request.serial
 
@@ -26,10 +26,10 @@ class AdmissionQueue:
         return self._line[0] if self._line else None
 
     def add(self, request: Request) -> None:
-        insort(self._line, request, key=_place_in_line)
+        insort(self._line, request, key=place_in_line)
 
     def discard(self, request: Request) -> None:
-        index = bisect_left(self._line, _place_in_line(request), key=_place_in_line)
+        index = bisect_left(self._line, place_in_line(request), key=place_in_line)
         if index < len(self._line) and self._line[index] is request:
             del self._line[index]
 

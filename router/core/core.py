@@ -83,10 +83,12 @@ class RouterCore:
         if now >= self._next_renewal_s:
             self._next_renewal_s = now + _RENEW_INTERVAL_S
             self._renew_reservations()
+            self._break_deadlocks()
+        self._lifecycle.try_next_suspect()
         if self.members.ready():
             self._last_ready_s = now
         elif now - self._last_ready_s > self._recovery_timeout_s:
-            for request in list(self._queue):
+            for request in [request for request in self.requests.values() if request.holder is None]:
                 self._lifecycle.end(request, Outcome.UNAVAILABLE, now, "no worker is available")
         self._evacuate(now)
         self._place_queued(now)
@@ -120,6 +122,10 @@ class RouterCore:
         if self.members.refuses(incarnation, joined.profile):
             return
         if predecessor := self.members.by_id.get(joined.profile.worker_id):
+            if predecessor.state is not State.LOST and predecessor.profile != joined.profile:
+                # Two live processes would oust each other for ever. A dead one is soon found out.
+                self._port.send(incarnation, wire.Dismiss(f"another process is serving as {predecessor.id}"))
+                return
             self.lose(predecessor.incarnation, "it has joined anew", now)
         worker = self.members.add(incarnation, joined)
         self._port.observe(ports.WorkerJoined(worker.id))
@@ -134,8 +140,9 @@ class RouterCore:
             if route is None:
                 return
             self._queue.discard(request)
-            if not request.was_seated:
-                self._queue.set_waiting(request, not route.decode.has_room(request, may_queue=False))
+            # One that has waited keeps its place until it is seated, or a newcomer could cost it a late 429.
+            if not (request.was_seated or route.decode.has_room(request, may_queue=False)):
+                self._queue.set_waiting(request, True)
             self._dispatcher.place(request, route, now)
 
     def _candidates(self, request: Request, *, may_queue: bool) -> Candidates:
@@ -151,6 +158,16 @@ class RouterCore:
         for worker in self.members.live.values():
             if keys := tuple(key for key, placement in worker.placements.items() if not placement.is_holder):
                 self._port.send(worker.incarnation, wire.Renew(keys))
+
+    def _break_deadlocks(self) -> None:
+        """A worker whose queue stands behind reservations may be waiting for the worker that waits for it."""
+        for worker in self.members.live.values():
+            load = worker.load
+            if load.reserved and not load.running and load.waiting + load.paused:
+                for placement in list(worker.placements.values()):
+                    if placement.is_holder and placement.is_leaving:
+                        self._dispatcher.take_over(placement.request)
+                        return
 
     def _update_mode(self, now: float) -> None:
         forecasts = [Forecast(worker) for worker in self.members.ready()]
@@ -182,7 +199,7 @@ class RouterCore:
                             self._dispatcher.move(request, taker, now, after_prompt=True)
 
     def _drain(self, worker: WorkerView, now: float) -> None:
-        """Hand-offs that are under way are left to finish. What they bring here moves on at the next tick."""
+        """Last tokens and hand-offs under way are left to finish. What those bring here moves on later."""
         for placement in list(worker.placements.values()):
             request = placement.request
             candidates = self._candidates(request, may_queue=True)
@@ -192,7 +209,9 @@ class RouterCore:
             if not (placement.is_seated or placement.has_begun):
                 if placement.is_holder or not self._dispatcher.drop_target(request):
                     self._lifecycle.requeue(request)
-            elif request.target is None and (taker := best_for_decode(request, takers)):
+            elif request.target or request.tokens_left == 1:
+                continue
+            elif taker := best_for_decode(request, takers):
                 self._dispatcher.reserve(request, taker, now, after_prompt=False)
         if not worker.placements:
             worker.state = State.DRAINED

@@ -23,6 +23,7 @@ class Dispatcher:
         """The holder hears of it only once the reservation is seated."""
         target = request.target = self._open(request, worker, now)
         request.hands_off_after_prompt = after_prompt
+        request.is_moving = bool(request.holder and request.holder.known_tokens)
         target.known_tokens = request.length
         self._port.send(worker.incarnation, wire.Reserve(target.key, request.current_record(), request.rank))
 

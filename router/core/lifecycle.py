@@ -4,15 +4,22 @@ from itertools import count
 
 from router.backend import Ended, Outcome
 from router.core import ports
-from router.core.admission import AdmissionQueue
+from router.core.admission import AdmissionQueue, place_in_line
 from router.core.dispatch import Dispatcher
 from router.core.request import Placement, Request
 from router.core.view import WorkerView
 from router.settings import RouterSettings
 from workers.request import Record
-from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes
+from workers.scheduling.blocks import extend_hashes
 from workers.scheduling.scheduler import Verdict
 from workers.wire import messages as wire
+
+
+def _may_have_crashed_worker(placement: Placement) -> bool:
+    if placement.is_answered or placement.has_begun:
+        return placement.is_holder and placement.has_begun
+    # A worker that never answered was most likely dead already, unless the same has happened there before.
+    return placement.known_tokens > 0 and placement.worker.id in placement.request.outlived_workers
 
 
 class Lifecycle:
@@ -24,6 +31,9 @@ class Lifecycle:
         self._dispatcher = dispatcher
         self._port = port
         self._serials = count()
+        self._suspects: set[Request] = set()
+        """Requests with one retry left. They take it in turn, so that none dies of another's crash."""
+        self._on_last_try: Request | None = None
 
     def admit(self, record: Record, now: float) -> Request:
         hashes = extend_hashes([], record.prompt, record.cache_salt)
@@ -46,6 +56,7 @@ class Lifecycle:
         request_id = request.record.request_id
         del self.requests[request_id]
         self.queue.discard(request)
+        self._suspects.discard(request)
         self.queue.set_waiting(request, False)
         self._dispatcher.withdraw(request)
         ended = Ended(request_id, outcome, request.served(now), request.cached_tokens, reason)
@@ -65,20 +76,35 @@ class Lifecycle:
             self.requeue(request)
 
     def fail_over(self, placement: Placement, now: float) -> None:
+        """A placement's worker is lost."""
         request = placement.request
-        if placement.is_holder and placement.has_begun:
-            # Progress clears suspicion, so that bystanders outlive the request that causes the crashes.
-            if request.progress >= request.progress_at_crash + BLOCK_TOKENS:
-                request.crashes = 0
-            request.crashes += 1
+        is_blamed = _may_have_crashed_worker(placement)
+        request.outlived_workers |= {placement.worker.id}
+        if is_blamed:
+            request.crashes = 1 if request.has_progressed_since_crash else request.crashes + 1
             request.progress_at_crash = request.progress
-            if request.crashes > self._max_retries:
-                reason = f"{request.crashes} workers in a row died while computing this request"
-                self.end(request, Outcome.FAILED, now, reason)
-                return
+        if request.crashes > self._max_retries:
+            reason = f"{request.crashes} workers in a row died while computing this request"
+            self.end(request, Outcome.FAILED, now, reason)
+            return
+        if placement.is_holder and placement.has_begun:
             request.migrations += 1
             self._port.observe(ports.RequestMigrated(is_failover=True))
-        self.lose(placement)
+        if is_blamed and request.crashes == self._max_retries:
+            self._dispatcher.withdraw(request)
+            self.queue.set_waiting(request, True)
+            self._suspects.add(request)
+        else:
+            self.lose(placement)
+
+    def try_next_suspect(self) -> None:
+        tried = self._on_last_try
+        if tried and not (tried.has_ended or tried.has_progressed_since_crash or tried in self._suspects):
+            return
+        self._on_last_try = min(self._suspects, key=place_in_line, default=None)
+        if self._on_last_try:
+            self._suspects.remove(self._on_last_try)
+            self.requeue(self._on_last_try)
 
     def take_tokens(self, worker: WorkerView, tokens: tuple[wire.Token, ...], now: float) -> None:
         placements = worker.placements
@@ -107,7 +133,7 @@ class Lifecycle:
                 self.end(request, Outcome(finish_reason), now)
 
     def take_event(self, placement: Placement, event: wire.Event, now: float) -> None:
-        request = placement.request
+        request, placement.is_answered = placement.request, True
         match event:
             case wire.Submitted(_, verdict):
                 self._take_verdict(placement, verdict, now)
@@ -146,7 +172,8 @@ class Lifecycle:
             self.end(request, Outcome.FAILED, now, f"{placement.worker.id} cannot hold this request")
             return
         if verdict is Verdict.FULL:
-            placement.worker.is_full = True
+            # A worker that has emptied since would send no further report to clear this.
+            placement.worker.is_full = placement.worker.load.kv_used > 0
         if not request.was_seated:
             self.wait_or_refuse(request, now)
         if verdict is Verdict.FULL and not request.has_ended:
@@ -162,7 +189,7 @@ class Lifecycle:
         wait_s = now - request.last_token_s if holder.is_decoding else 0.0
         request.handoff_s += wait_s
         self._port.observe(ports.HandOffCompleted(size_bytes, wait_s))
-        if len(request.output) > 1:
+        if request.is_moving and len(request.output) > 1:
             request.migrations += 1
             self._port.observe(ports.RequestMigrated(is_failover=False))
         self._dispatcher.promote(request)

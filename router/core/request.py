@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from router.backend import Served
 from workers.request import Key, Rank, Record
+from workers.scheduling.blocks import BLOCK_TOKENS
 
 if TYPE_CHECKING:
     from router.core.view import WorkerView
@@ -22,6 +23,8 @@ class Placement:
     """Positions that the worker has or will find cached: an estimate, until it reports."""
     known_tokens: int = 0
     """The tokens that the worker was told of. Zero until it has been told anything."""
+    is_answered: bool = False
+    """The worker has spoken of it."""
     is_seated: bool = False
     has_begun: bool = False
     is_decoding: bool = False
@@ -52,11 +55,14 @@ class Request:
     target: Placement | None = None
     """Where it is reserved, and goes next."""
     hands_off_after_prompt: bool = True
+    is_moving: bool = False
+    """The target was reserved after the holder had started: a migration, not the planned hand-off."""
     attempts: int = 0
     is_waiting: bool = False
     """It counts against `router.max_queue`."""
     was_seated: bool = False
     has_ended: bool = False
+    outlived_workers: frozenset[str] = frozenset()
     crashes: int = 0
     progress_at_crash: int = 0
     progress: int = 0
@@ -80,6 +86,10 @@ class Request:
     @property
     def tokens_left(self) -> int:
         return self.record.sampling.max_tokens - len(self.output)
+
+    @property
+    def has_progressed_since_crash(self) -> bool:
+        return self.progress >= self.progress_at_crash + BLOCK_TOKENS
 
     def current_record(self) -> Record:
         return replace(self.record, output=tuple(self.output))

@@ -26,6 +26,7 @@ class Transcript:
 class SimulatedCluster:
     def __init__(self, settings: RouterSettings, specs: Iterable[NodeSpec]) -> None:
         self.timeline = Timeline()
+        self._settings = settings
         self.core = RouterCore(settings, MODEL_FINGERPRINT, self, 0.0)
         self.transcripts: dict[str, Transcript] = {}
         self.observations: list[Observation] = []
@@ -49,6 +50,17 @@ class SimulatedCluster:
         node.killed_s = now
         if restart_after_s is not None:
             self.timeline.at(now + restart_after_s, lambda: self.start(node.spec))
+
+    def restart_router(self) -> None:
+        """Its clients' connections break, and its workers learn only that theirs have."""
+        now = self.timeline.now
+        for request in self.core.requests.values():
+            ended = Ended(request.record.request_id, Outcome.UNAVAILABLE, request.served(now), 0, "restart")
+            self.conclude(ended, len(request.record.prompt))
+        self.core = RouterCore(self._settings, MODEL_FINGERPRINT, self, now)
+        for node in self.nodes.values():
+            if node.incarnation:
+                self.send(node.incarnation, wire.Dismiss("the connection to the router is lost"))
 
     def submit(self, record: Record, after_s: float = 0.0) -> Transcript:
         transcript = self.transcripts[record.request_id] = Transcript(record, self.timeline.now + after_s)

@@ -15,6 +15,7 @@ from workers.wire import messages as wire
 from workers.worker import Worker
 
 MODEL_FINGERPRINT = "simulated"
+_SHORTEST_SESSION_S = 0.5
 _process_ids = count(1)
 
 
@@ -26,6 +27,8 @@ class NodeSpec:
     settings: WorkerSettings = field(default_factory=WorkerSettings)
     deterministic: bool = False
     cell_bytes: int = 23_040
+    model_fingerprint: str = MODEL_FINGERPRINT
+    kv_format: str = "fake"
 
     def layout(self) -> Layout:
         shared, settings = not self.deterministic, self.settings
@@ -55,22 +58,22 @@ class Node:
         self._inbox: deque[Action] = deque()
         self._wake_s = math.inf
         self._sessions = count()
-        self.engine = FakeEngine(spec.layout(), spec.costs, self._spend)
+        self.engine = FakeEngine(spec.layout(), spec.costs, self._spend, spec.kv_format)
         self.worker = Worker(self.engine, spec.settings, spec.costs, self, lambda: self._clock_s)
         self.join()
 
     def join(self) -> None:
         self.incarnation = f"{self.endpoint}/{next(self._sessions)}".encode()
-        spec = self.spec
+        spec, self._joined_s = self.spec, self._clock_s
         profile = self.worker.profile(
-            spec.worker_id, spec.role, "", self.pid, self.endpoint, MODEL_FINGERPRINT
+            spec.worker_id, spec.role, "", self.pid, self.endpoint, spec.model_fingerprint
         )
         self._tell_router(self.worker.join(profile), self._clock_s)
 
     def receive(self, incarnation: bytes, message: wire.Command | wire.Dismiss | wire.Ping) -> None:
         def handle() -> None:
             if incarnation == self.incarnation and not isinstance(message, wire.Ping):
-                self.join() if isinstance(message, wire.Dismiss) else self.worker.handle(message)
+                self._leave() if isinstance(message, wire.Dismiss) else self.worker.handle(message)
 
         if not isinstance(message, wire.Ping):
             self.enqueue(handle)
@@ -100,6 +103,10 @@ class Node:
     def send(self, peer: "Node", action: Action) -> None:
         self._transmit(peer.endpoint, self._clock_s, lambda: peer.enqueue(action))
 
+    def _leave(self) -> None:
+        self.incarnation = b""
+        self._timeline.at(self._joined_s + _SHORTEST_SESSION_S, lambda: self.enqueue(self.join))
+
     def _tell_router(self, message: wire.Message, sent_s: float) -> None:
         incarnation = self.incarnation
         self._transmit("router", sent_s, lambda: self._to_router(incarnation, message))
@@ -128,6 +135,8 @@ class Node:
             return
         while self._inbox:
             self._inbox.popleft()()
+        if not self.incarnation:
+            return
         if self.worker.step():
             self._wake_at(self._clock_s)
         elif (deadline_s := self.worker.next_deadline_s()) is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import cache
+from operator import index
 from typing import Any, get_args
 
 import msgpack
@@ -29,8 +30,8 @@ def encode(message: Message) -> bytes:
 def decode(data: bytes) -> Message:
     try:
         version, name, body = msgpack.unpackb(data, use_list=False)
-        if version != WIRE_VERSION:
-            raise WireError(f"the peer speaks wire version {version!r:.20}, not {WIRE_VERSION}")
+        if index(version) != WIRE_VERSION:
+            raise WireError(f"the peer speaks wire version {version}, not {WIRE_VERSION}")
         kind = _MESSAGES[name]
         if kind is Report:
             # Several events have the same fields, so each carries its name.

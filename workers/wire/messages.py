@@ -247,6 +247,8 @@ class KvRange:
 @dataclass(frozen=True, slots=True)
 class KvAcknowledged:
     key: Key
+    digest: int
+    """Of the range that it answers."""
     error: str | None = None
 
 

@@ -1,0 +1,109 @@
+"""Small simulated clusters, and what must be true of any of them."""
+
+import random
+from itertools import count
+
+from router.backend import Outcome
+from router.settings import RouterSettings
+from router.simulation.cluster import SimulatedCluster
+from router.simulation.node import NodeSpec
+from workers.engine.fake import END_TOKEN, VOCABULARY_SIZE, expected_token
+from workers.request import Record, Sampling, Urgency
+from workers.scheduling.costs import StepCosts
+from workers.settings import Role, WorkerSettings
+
+COSTS = StepCosts(0.01, 0.002, 0.002, 1e-6, 0.001, 1e-6, 16)
+_ids = count()
+
+
+def text(length, seed=0):
+    return tuple(random.Random(seed).choices(range(1, VOCABULARY_SIZE), k=length))
+
+
+def record(prompt=40, max_tokens=20, *, ignore_eos=True, **urgency):
+    """`prompt` is tokens, or the length of a prompt that shares no prefix with another."""
+    number = next(_ids)
+    tokens = text(prompt, f"prompt {number}") if isinstance(prompt, int) else prompt
+    sampling = Sampling(max_tokens, temperature=0, ignore_eos=ignore_eos)
+    return Record(f"request-{number}", tokens, sampling, Urgency(**urgency))
+
+
+def expected_output(record):
+    tokens = list(record.prompt)
+    while len(tokens) < len(record.prompt) + record.sampling.max_tokens and tokens[-1] != END_TOKEN:
+        token = expected_token(tokens)
+        # With the end token forbidden all others tie, and the first wins.
+        tokens.append(1 if token == END_TOKEN and record.sampling.ignore_eos else token)
+    return tokens[len(record.prompt) :]
+
+
+def spec(worker_id, *, costs=COSTS, deterministic=False, cell_bytes=1024, **settings):
+    settings = WorkerSettings(**{"kv_tokens": 2048, "slots": 4, "max_batch_tokens": 32, **settings})
+    return NodeSpec(worker_id, Role(worker_id.partition("-")[0]), costs, settings, deterministic, cell_bytes)
+
+
+class Cluster(SimulatedCluster):
+    def __init__(self, *specs, **router):
+        """A spec may be just a worker's id. The default is one worker of each role, under `always`."""
+        self.stop_after = {}
+        """By request: its client finds a stop string in this many tokens."""
+        specs = [spec(one) if isinstance(one, str) else one for one in specs or ("prefill-0", "decode-0")]
+        super().__init__(RouterSettings(**{"disaggregate": "always", **router}), specs)
+
+    def emit(self, request_id, token, wait_s, is_first):
+        super().emit(request_id, token, wait_s, is_first)
+        if len(self.transcripts[request_id].tokens) == self.stop_after.get(request_id):
+            self.core.end(request_id, Outcome.STOP, self.timeline.now)
+
+    def run_until(self, condition, limit_s=60):
+        self.timeline.run(self.timeline.now + limit_s, condition)
+        assert condition()
+
+    def request(self, transcript):
+        return self.core.requests.get(transcript.record.request_id)
+
+    def worker_status(self, worker_id):
+        return self.core.members.by_id[worker_id].status()
+
+    def seen(self, kind):
+        return [observation for observation in self.observations if isinstance(observation, kind)]
+
+    def assert_nothing_is_held(self):
+        core = self.core
+        assert not core.requests
+        assert not list(core._queue) and not core._lifecycle._suspects
+        assert core.status().queued == 0
+        for view in core.members.by_id.values():
+            assert not view.placements and not view.promised_blocks
+        for view in core.members.live.values():
+            node = self.nodes[view.id]
+            worker, ledger = node.worker, node.worker.scheduler.ledger
+            assert not worker.jobs and not worker.scheduler.queue and not ledger.seated
+            assert not worker.sender.endpoints() and worker.next_deadline_s() is None
+            assert ledger.used == 0
+            assert node.engine.occupied_cells == ledger.evictable
+            status = view.status()
+            assert (status.running, status.waiting, status.reserved, status.paused, status.kv_used) == (
+                0,
+            ) * 5
+            assert view.cached_blocks == set(ledger.cache.hashes())
+            assert not view.is_full
+
+    def finish_exactly(self, *transcripts):
+        """These requests get their whole answers, and nothing is left behind."""
+        self.run_until(lambda: all(one.endings for one in self.transcripts.values()), limit_s=600)
+        for transcript in transcripts:
+            assert [ended.outcome for ended in transcript.endings] == [Outcome.LENGTH]
+            assert transcript.tokens == expected_output(transcript.record)
+        self.run_for(1)
+        self.assert_nothing_is_held()
+
+
+def outcome(transcript):
+    (ended,) = transcript.endings
+    return ended.outcome
+
+
+def served(transcript):
+    (ended,) = transcript.endings
+    return ended.served

@@ -1,0 +1,199 @@
+"""The router's service and real worker loops on fake engines, over real sockets."""
+
+import asyncio
+import gc
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgpack
+import pytest
+
+from router import service
+from router.backend import Outcome
+from router.core import core, membership
+from router.settings import RouterSettings
+from tests.router.core.clusters import expected_output, outcome, record, served, spec
+from tests.workers.benches import Bench
+from workers.engine.fake import FakeEngine
+from workers.model import ModelInfo
+from workers.process import WorkerProcess, WorkerSpec
+from workers.request import Record
+from workers.settings import EngineSettings
+from workers.wire import messages as wire
+from workers.wire.codec import WIRE_VERSION, decode, encode
+from workers.wire.keys import ClusterKeys
+from workers.wire.sockets import Network, is_readable
+
+
+class Killed(Exception):
+    pass
+
+
+@dataclass
+class Client:
+    record: Record
+    tokens: list = field(default_factory=list)
+    endings: list = field(default_factory=list)
+
+    def on_token(self, token):
+        self.tokens.append(token)
+
+    def on_end(self, ended):
+        self.endings.append(ended)
+
+
+class Rig:
+    def __init__(self):
+        self.keys = ClusterKeys.generate()
+        self.network = Network(self.keys)
+        self.loop = asyncio.new_event_loop()
+        self.silent = []
+        self._threads = []
+        self._is_closing = False
+        self.start_router()
+
+    def start_router(self, **settings):
+        self._socket, self.endpoint = self.network.listen("127.0.0.1")
+        settings = RouterSettings(**{"disaggregate": "always", "heartbeat_timeout_s": 60, **settings})
+        self.service = service.RouterService(self._socket, settings, "model", self.silent.append, self.loop)
+        self.task = self.loop.create_task(self.service.run())
+
+    def stop_router(self):
+        self.task.cancel()
+        self.loop.run_until_complete(asyncio.wait([self.task]))
+        self._socket.close()
+
+    def start_worker(self, worker_id, *, fingerprint="model", steps=None):
+        """With `steps`, it dies in the middle of the step after those."""
+        node, steps_left = spec(worker_id), iter(range(steps or 10**9))
+
+        def spend(seconds):
+            if next(steps_left, None) is None:
+                raise Killed
+
+        def locate_router():
+            if self._is_closing:
+                raise Killed
+            return self.endpoint
+
+        def run():
+            with suppress(Killed):
+                process.run(locate_router)
+            for socket in process._peers.sockets():
+                socket.close()
+
+        model = ModelInfo(Path(), "fake", 2048, 8, 0, fingerprint)
+        process = WorkerProcess(
+            WorkerSpec(worker_id, node.role, model, node.settings, EngineSettings(), self.keys),
+            lambda _: (FakeEngine(node.layout(), node.costs, spend), node.costs),
+        )
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()
+
+    def until(self, condition):
+        async def wait():
+            while not condition():
+                await asyncio.sleep(0.005)
+
+        self.loop.run_until_complete(asyncio.wait_for(wait(), 30))
+
+    def until_states(self, *states):
+        self.until(lambda: tuple(worker.state for worker in self.service.status().workers) == states)
+
+    def answer(self, *records):
+        clients = [Client(one) for one in records]
+        for client in clients:
+            self.service.submit(client.record, client)
+        self.until(lambda: all(client.endings for client in clients))
+        for client in clients:
+            assert (outcome(client), client.tokens) == (Outcome.LENGTH, expected_output(client.record))
+        self.until(lambda: not any(worker.kv_used for worker in self.service.status().workers))
+        return clients
+
+    def close(self):
+        self._is_closing = True
+        self.stop_router()
+        for thread in self._threads:
+            thread.join()
+        self.loop.close()
+        gc.unfreeze()
+
+
+@pytest.fixture
+def rig():
+    rig = Rig()
+    yield rig
+    rig.close()
+
+
+def test_requests_are_handed_off_over_sockets_and_a_new_router_is_found(rig):
+    rig.start_worker("prefill-0")
+    rig.start_worker("decode-0")
+    rig.until_states("ready", "ready")
+    clients = rig.answer(*(record(100, 10) for _ in range(10)))
+    assert all(served(client).handoff_bytes for client in clients)
+    assert [worker.prompt_tokens_computed for worker in rig.service.status().workers] == [1000, 0]
+    assert b"baton_generated_tokens_total 100.0" in rig.service.metrics()
+    assert b'baton_batch_size_tokens_sum{phase="decode",worker="decode-0"} 90.0' in rig.service.metrics()
+
+    rig.stop_router()
+    rig.start_router()
+    rig.until_states("ready", "ready")
+    rig.answer(record())
+
+
+def test_a_closed_connection_is_a_death_and_the_stream_goes_on(rig):
+    rig.start_worker("prefill-0")
+    rig.start_worker("decode-0", steps=10)
+    rig.until_states("ready", "ready")
+    (client,) = rig.answer(record(40, 30))
+    assert (served(client).decode_worker, served(client).migrations) == ("prefill-0", 1)
+
+    rig.start_worker("decode-0")
+    rig.until_states("ready", "ready")
+    assert served(*rig.answer(record())).decode_worker == "decode-0"
+
+
+def test_a_worker_with_another_model_is_turned_away_and_both_sides_say_why(rig, caplog):
+    rig.start_worker("decode-0", fingerprint="other")
+    reason = "its model is other, the cluster's is model"
+    rig.until(lambda: {log.name for log in caplog.records if reason in log.getMessage()} >= {"baton.worker"})
+    assert rig.service.refusals == {"decode-0": reason}
+    assert not rig.service.healthy()
+
+
+def test_a_worker_of_another_wire_version_is_told_so(rig):
+    with rig.network.dealer(rig.endpoint) as socket:
+        socket.connect(rig.endpoint)
+        socket.send(msgpack.packb([WIRE_VERSION + 1, "Joined", {}]))
+        rig.until(lambda: is_readable(socket))
+        assert "wire version" in decode(socket.recv()).reason
+
+
+def test_a_worker_that_stays_silent_is_reported_for_a_restart(rig, monkeypatch):
+    rig.stop_router()
+    rig.start_router(heartbeat_timeout_s=1)
+    monkeypatch.setattr(service, "_SILENT_RESTART_S", 0)
+    for module in (service, core):
+        monkeypatch.setattr(module, "PING_INTERVAL_S", membership.PING_INTERVAL_S / 20)
+    with rig.network.dealer(rig.endpoint, b"frozen") as socket:
+        socket.connect(rig.endpoint)
+        socket.send(encode(joined("decode-0")))
+        rig.until(lambda: rig.silent == ["decode-0"])
+        rig.until_states("lost")
+
+
+def test_a_fault_in_the_core_stops_the_service(rig):
+    rig.service.core.receive = lambda *_: 1 / 0
+    with rig.network.dealer(rig.endpoint) as socket:
+        socket.connect(rig.endpoint)
+        socket.send(encode(wire.Ponged()))
+        rig.until(rig.task.done)
+    assert isinstance(rig.task.exception(), ZeroDivisionError)
+
+
+def joined(worker_id):
+    worker = Bench().worker
+    return worker.join(worker.profile(worker_id, spec(worker_id).role, "", 1, "", "model"))

@@ -1,0 +1,50 @@
+"""A worker on a fake engine, driven by hand."""
+
+from tests.router.core.clusters import spec
+from workers.engine.fake import FakeEngine
+from workers.request import Key, Rank
+from workers.wire import messages as wire
+from workers.worker import Worker
+
+
+class Bench:
+    def __init__(self, *, fingerprint="fake", **settings):
+        node = spec("decode-0", **settings)
+        self.now = 0.0
+        self.reports, self.ranges = [], []
+        self.engine = FakeEngine(node.layout(), fingerprint=fingerprint)
+        self.worker = Worker(self.engine, node.settings, node.costs, self, lambda: self.now)
+
+    def report(self, report):
+        self.reports.append(report)
+
+    def send_range(self, endpoint, header, payload):
+        self.ranges.append((header, bytes(payload)))
+
+    def run(self, *commands):
+        for command in commands:
+            self.worker.handle(command)
+        while self.worker.step():
+            pass
+
+    def events(self, kind):
+        return [event for report in self.reports for event in report.events if isinstance(event, kind)]
+
+    def tokens(self):
+        return [token.token for report in self.reports for token in report.tokens]
+
+
+def start_hand_off(sender, receiver, record, window_bytes=1 << 30):
+    """Returns the reservation's key."""
+    key = Key(record.request_id, 2)
+    receiver.run(wire.Reserve(key, record, Rank()))
+    destination = wire.Destination("receiver", key, 0, len(record.prompt), window_bytes)
+    sender.run(wire.Start(Key(record.request_id, 1), record, Rank(), destination))
+    return key
+
+
+def deliver_one(sender, receiver):
+    acknowledged = receiver.worker.receive_range(*sender.ranges.pop(0))
+    sender.worker.receive_acknowledgement(acknowledged)
+    sender.run()
+    return acknowledged
