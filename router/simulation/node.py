@@ -24,7 +24,7 @@ class NodeSpec:
     worker_id: str
     role: Role
     costs: StepCosts
-    settings: WorkerSettings = field(default_factory=WorkerSettings)
+    settings: WorkerSettings = field(default_factory=WorkerSettings.model_construct)
     deterministic: bool = False
     cell_bytes: int = 23_040
     model_fingerprint: str = MODEL_FINGERPRINT

@@ -6,7 +6,7 @@ from functools import cache
 from operator import index
 from typing import Any, get_args
 
-import msgpack
+import msgpack  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 
 from workers.wire.messages import Event, Message, Report

@@ -6,7 +6,7 @@ import pytest
 
 from router.core import ports
 from router.core.routing import Route
-from tests.router.core.clusters import Cluster, record, served, spec, text
+from tests.router.core.clusters import Cluster, expected_output, record, served, spec, text
 
 
 def watch_ranges(cluster):
@@ -93,3 +93,18 @@ def test_workers_that_are_full_of_reservations_for_each_other_do_not_deadlock(po
     del cluster.core.policy.route
     assert [(worker.reserved, worker.waiting) for worker in cluster.core.status().workers] == [(1, 1)] * 2
     cluster.finish_exactly(*transcripts)
+
+
+def test_a_recomputation_goes_on_from_the_tokens_that_the_client_has():
+    """Outside deterministic mode another worker might not have chosen the same first token."""
+    cluster = Cluster()
+    node = cluster.nodes["prefill-0"]
+    forward = node.engine.forward
+    node.engine.forward = lambda chunks: [row[::-1].copy() for row in forward(chunks)]
+    node.tamper = lambda data: data[:-1]
+    prompt = text(20)
+    transcript = cluster.submit(record(prompt, 10))
+    cluster.finish()
+    first, *rest = transcript.tokens
+    assert [first] != expected_output(record(prompt, 1))
+    assert rest == expected_output(record((*prompt, first), 9))
