@@ -69,7 +69,8 @@ def test_a_receivers_longest_step_does_not_outlast_the_senders_lease():
     cluster = Cluster(spec("prefill-0", **sizes), spec("decode-0", **sizes))
     transcript = cluster.submit(record(20, 3))
     cluster.run_until(lambda: cluster.nodes["prefill-0"].worker.jobs)
-    cluster.nodes["decode-0"]._spend(slow.tiled_s(0, 512))
+    receiver = cluster.nodes["decode-0"]
+    receiver.enqueue(lambda: receiver._spend(slow.tiled_s(0, 512)))
     cluster.finish_exactly(transcript)
     assert not cluster.seen(ports.HandOffAbandoned)
 
