@@ -1,15 +1,17 @@
 """Capacity policies: how many cells a request must hold, and when newcomers are seated."""
 
+from abc import ABC, abstractmethod
+
 from workers.scheduling.job import Job
 from workers.settings import CapacityPolicyName, SchedulerSettings
 
 
-class CapacityPolicy:
+class CapacityPolicy(ABC):
     joins_running_batch = True
 
+    @abstractmethod
     def cells(self, job: Job) -> int:
         """What a job must be granted to take part in the next step. Too little memory pauses somebody."""
-        raise NotImplementedError
 
 
 class GuaranteedNoEvict(CapacityPolicy):

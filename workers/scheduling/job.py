@@ -59,7 +59,7 @@ class Job:
     started: int = field(default=0, init=False)
     """Order of first seating. A resumed job keeps its own, so that it is not the next victim again."""
     last_turn: int = field(default=0, init=False)
-    """The step in which it last ran."""
+    """Its place in the round robin: the lowest has gone longest without running. No two are equal."""
 
     def __post_init__(self) -> None:
         self.tokens = [*self.record.prompt, *self.record.output]

@@ -57,6 +57,7 @@ class Scheduler:
         self._tile_tokens = layout.tile_tokens
         self._end_tokens = end_tokens
         self._serials = count()
+        self._turns = count(1)
 
     def submit(self, job: Job) -> Verdict:
         """After `FULL` or `INVALID` the scheduler does not know the job."""
@@ -82,6 +83,8 @@ class Scheduler:
         self._seating.settle()
         running = [job for job in self.ledger.seated if job.stage is Stage.RUNNING]
         for job in running:
+            # Newcomers join the round robin at its back: at its front, enough of them would starve the rest.
+            job.last_turn = job.last_turn or next(self._turns)
             if job.remaining > 1:
                 self._seating.adopt_cached_blocks(job)
         reserved = [job for job in self.ledger.seated if job.stage is Stage.DISAGG_INIT]
@@ -92,6 +95,7 @@ class Scheduler:
             if job.unreported_hit is not None and not is_decode:
                 first_chunks.append((job, job.unreported_hit))
             job.unreported_hit = None
+            job.last_turn = next(self._turns)
             self._seating.batch_started = True
         return Plan(
             memory_ops=self.ledger.take_ops(),

@@ -13,7 +13,7 @@ from workers.scheduling.prefix_cache import Block
 from workers.scheduling.waiting import WaitingQueue
 
 _RESUME_HEADROOM_STEPS = 16
-"""A paused job resumes only if all running jobs can then go on for this long. It prevents thrashing."""
+"""A paused job resumes only if it and its neighbours can be granted this many steps, against thrashing."""
 _WORTH_A_TRANSFER_WAIT_BLOCKS = 4
 """KV on its way from another worker may be queued behind anything, so a short prefix is not waited for."""
 
@@ -56,7 +56,7 @@ class Seating:
         self._grow()
         self.queue.wake()
         while (job := self.queue.first()) and self._seat_or_pass_over(job):
-            self.queue.wake()
+            pass
 
     def end(self, job: Job) -> None:
         if job.holding:
@@ -110,20 +110,28 @@ class Seating:
         if awaited := self._producer_of_next_block(job, len(prefix)):
             self.queue.pass_over_first(*awaited)
             return True
-        cells = self._policy.cells(job)
-        victims = self._victims(job, cells, prefix)
+        is_resuming = job.stage is Stage.PAUSED
+        cells = self._cells_with_headroom(job) if is_resuming else self._policy.cells(job)
+        headroom = self._headroom_of_neighbours(job) if is_resuming else {}
+        victims = self._victims(job, ledger.cost(cells, prefix) + sum(headroom.values()), prefix)
         if victims is None:
             return False
         for victim in victims:
             self._preempt(victim, by=job)
+        if victims:
+            self.queue.wake()
         if not ledger.seated:
             self.batch_started = False
         self.queue.remove(job)
         ledger.seat(job, cells, prefix)
-        if job.stage is Stage.WAITING:
+        # Granted, not only checked: a reservation next in line would take it, and cannot be paused.
+        for neighbour, extra_cells in headroom.items():
+            ledger.grant(neighbour, neighbour.granted + extra_cells)
+        if not is_resuming:
             job.started = next(self._starts)
             self.notices.append(JobSeated(job, job.computed))
-        job.unreported_hit = job.computed
+        if not is_resuming or job.unreported_hit is not None:
+            job.unreported_hit = job.computed
         job.enter(Stage.DISAGG_INIT if job.incoming else Stage.RUNNING)
         return True
 
@@ -144,14 +152,12 @@ class Seating:
             return other, common * BLOCK_TOKENS
         return None
 
-    def _victims(self, job: Job, cells: int, prefix: list[Block]) -> list[Job] | None:
+    def _victims(self, job: Job, cost: int, prefix: list[Block]) -> list[Job] | None:
         """The fewest offline jobs, lowest first, that must go for this one. None if that would not do."""
         ledger = self._ledger
         is_closed = self.batch_started and not self._policy.joins_running_batch
         spare_slots = ledger.slots - len(ledger.seated)
-        missing = ledger.cost(cells, prefix) - ledger.free
-        if job.stage is Stage.PAUSED:
-            missing += self._headroom(job)
+        missing = cost - ledger.free
 
         def suffices(victims: list[Job]) -> bool:
             if len(victims) == len(ledger.seated):
@@ -167,12 +173,16 @@ class Seating:
         candidates.sort(key=_standing, reverse=True)
         return next(candidates[:n] for n in range(1, len(candidates) + 1) if suffices(candidates[:n]))
 
-    def _headroom(self, resumed: Job) -> int:
-        return sum(
-            min(_RESUME_HEADROOM_STEPS, job.most_cells - self._policy.cells(job))
-            for job in (resumed, *self._ledger.seated)
-            if not self._is_displaced(job, by=resumed)
-        )
+    def _cells_with_headroom(self, job: Job) -> int:
+        return min(self._policy.cells(job) + _RESUME_HEADROOM_STEPS, job.most_cells)
+
+    def _headroom_of_neighbours(self, resumed: Job) -> dict[Job, int]:
+        """The cells that each job whose growth could pause this one again still lacks."""
+        return {
+            job: max(0, self._cells_with_headroom(job) - job.granted)
+            for job in self._ledger.seated
+            if job.stage is not Stage.HANDING_OFF and not self._is_displaced(job, by=resumed)
+        }
 
     def _preempt(self, job: Job, by: Job) -> None:
         revoked = job.stage is Stage.DISAGG_INIT

@@ -2,11 +2,12 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from workers.request import Rank
 from workers.scheduling.job import Job, Stage
+
+_GAINING_KV = (Stage.RUNNING, Stage.DISAGG_INIT)
 
 
 class _Awaited(NamedTuple):
@@ -31,10 +32,6 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._line) + len(self._awaiting)
 
-    def __iter__(self) -> Iterator[Job]:
-        yield from self._line
-        yield from self._awaiting
-
     def unstarted(self, *, offline: bool) -> int:
         return self._counts[offline]
 
@@ -57,14 +54,14 @@ class WaitingQueue:
             self._counts[job.rank.offline] -= 1
 
     def pass_over_first(self, producer: Job, cells: int) -> None:
-        """Take the first job out of the line until `producer` has that many cells, or loses its seat."""
+        """Take the first job out of the line until `producer` has that many cells, or stops gaining any."""
         self._awaiting[self._line.pop(0)] = _Awaited(producer, cells)
 
     def wake(self) -> None:
         woken = [
             job
             for job, (producer, cells) in self._awaiting.items()
-            if producer.computed >= cells or producer.holding is None
+            if producer.computed >= cells or producer.stage not in _GAINING_KV
         ]
         for job in woken:
             del self._awaiting[job]

@@ -1,0 +1,151 @@
+"""A scheduler, an executor and an engine on a clock of their own."""
+
+from itertools import count
+from random import Random
+
+from workers.engine import fake
+from workers.engine.interface import Layout
+from workers.executor import Executor
+from workers.request import Key, Rank, Record, Sampling
+from workers.scheduling.costs import StepCosts
+from workers.scheduling.job import Job, Stage
+from workers.scheduling.scheduler import Scheduler
+from workers.scheduling.seating import JobPreempted
+from workers.settings import SchedulerSettings
+
+CELL_BYTES = 4096
+"""One MiB parks 256 cells."""
+HIGH, NORMAL, LOW, OFFLINE = Rank(priority=-1), Rank(), Rank(priority=1), Rank(offline=True)
+
+_NO_TIME_LIMITS = {
+    "max_batch_tokens": 512,
+    "target_step_ms": 1e9,
+    "prefill_step_ms": 1e9,
+    "ageing_s": 1e9,
+}
+_fresh_seeds = count(1000)
+
+
+def step_costs(tile_tokens=64):
+    """10 ms a step and 10 ms a token, or 5 ms in a chunk of a tile or more."""
+    return StepCosts(
+        base_s=0.01,
+        decode_token_s=0.01,
+        short_token_s=0.01,
+        attention_s=0,
+        tiled_token_s=0.005,
+        tiled_attention_s=0,
+        tile_tokens=tile_tokens,
+    )
+
+
+def text(length, seed=None):
+    """Tokens that begin like every text of the same seed, and without a seed like no other."""
+    random = Random(next(_fresh_seeds) if seed is None else seed)
+    return tuple(random.choices(range(1, fake.VOCABULARY_SIZE), k=length))
+
+
+def expected_tokens(record):
+    """The prompt and the whole answer, as greedy sampling on the fake engine gives them."""
+    tokens = [*record.prompt]
+    for _ in range(record.sampling.max_tokens):
+        token = fake.expected_token(tokens)
+        if token == fake.END_TOKEN and not record.sampling.ignore_eos:
+            return [*tokens, token]
+        tokens.append(token or 1)
+    return tokens
+
+
+def kv_of(tokens, start, end):
+    """What another worker would export."""
+    sender = fake.FakeEngine(Layout(True, end, 1, CELL_BYTES, 64))
+    sender.forward([fake.Chunk(0, 0, tokens[:end], is_prompt=True, wants_logits=False)])
+    return sender.export_range(0, start, end)
+
+
+class Rig:
+    def __init__(
+        self, policy="max_utilization", *, engine=None, shared=True, tile_tokens=64, spare_ids=16, **settings
+    ):
+        self.settings = SchedulerSettings(
+            **{"capacity_policy": policy, "slots": 8, "kv_tokens": 4096} | _NO_TIME_LIMITS | settings
+        )
+        sequence_ids = self.settings.slots + spare_ids * shared
+        self.engine = engine or fake.FakeEngine(
+            Layout(shared, self.settings.kv_tokens, sequence_ids, CELL_BYTES, tile_tokens, aligned=not shared)
+        )
+        self.costs = step_costs(self.engine.layout.tile_tokens)
+        self.scheduler = Scheduler(self.settings, self.engine.layout, self.costs, self.engine.end_tokens)
+        self.ledger = self.scheduler.ledger
+        self.executor = Executor(self.engine, lambda: self.now)
+        self.now = 0.0
+        self.slowdown = 1.0
+        self.jobs = []
+        self.plans = []
+
+    def job(self, prompt, max_tokens=1, rank=NORMAL, *, salt="", output=(), ignore_eos=True, **kind):
+        """`prompt` is its tokens, or the length of a fresh text."""
+        name = f"request-{len(self.jobs)}"
+        sampling = Sampling(max_tokens, temperature=0, ignore_eos=ignore_eos)
+        prompt = text(prompt) if isinstance(prompt, int) else tuple(prompt)
+        record = Record(name, prompt, sampling, cache_salt=salt, output=tuple(output))
+        self.jobs.append(Job(Key(name, 0), record, rank, self.now, **kind))
+        return self.jobs[-1]
+
+    def add(self, *arguments, **options):
+        job = self.job(*arguments, **options)
+        assert self.scheduler.submit(job) in ("seated", "queued")
+        return job
+
+    def step(self):
+        plan = self.scheduler.schedule(self.now)
+        self.executor.apply(plan.memory_ops)
+        if plan.work:
+            sampled, _ = self.executor.run(plan.work)
+            elapsed_s = self.costs.step_s(plan.shape) * self.slowdown
+            self.scheduler.update(plan, sampled, elapsed_s)
+            self.now += elapsed_s
+        self.plans.append(plan)
+        return plan
+
+    def chunks(self):
+        """Take a step, and say who computed how many tokens."""
+        return [(work.job, work.length) for work in self.step().work]
+
+    def run_until(self, condition, steps=2000):
+        for _ in range(steps):
+            if condition():
+                return
+            self.step()
+        raise AssertionError(f"not reached in {steps} steps")
+
+    def finish(self, *jobs):
+        self.run_until(lambda: all(job.stage is Stage.ENDED for job in jobs or self.jobs))
+
+    def deliver(self, job, end, tokens=()):
+        """Import a reservation's KV up to `end`, with the tokens that its sender has sampled."""
+        if not self.scheduler.expect_kv(job, end):
+            return False
+        self.executor.apply(self.ledger.take_ops())
+        job.tokens.extend(tokens)
+        if end > job.computed:
+            kv = kv_of(job.tokens, job.computed, end)
+            assert self.engine.import_range(job.sequence_id, job.computed, end, kv)
+            self.ledger.advance(job, end - job.computed)
+        return True
+
+    def complete_hand_off(self, job):
+        assert self.deliver(job, len(job.tokens), [expected_tokens(job.record)[len(job.tokens)]])
+        self.scheduler.run_locally(job, ())
+
+    def computed_by(self, job):
+        return sum(work.length for plan in self.plans for work in plan.work if work.job is job)
+
+    def hits_of(self, job):
+        return [hit for plan in self.plans for began, hit in plan.first_chunks if began is job]
+
+    def take_preemptions(self):
+        return [notice for notice in self.scheduler.take_notices() if isinstance(notice, JobPreempted)]
+
+    def assert_answers_are_right(self):
+        assert [job.tokens for job in self.jobs] == [expected_tokens(job.record) for job in self.jobs]

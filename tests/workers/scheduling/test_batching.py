@@ -1,0 +1,169 @@
+"""On the rig's costs: 10 ms a step, 10 ms a token, and 5 ms a token in a chunk of 64 or more."""
+
+from collections import Counter
+
+import pytest
+
+from tests.workers.scheduling.rig import HIGH, LOW, NORMAL, OFFLINE, Rig, step_costs, text
+from workers.scheduling.costs import StepShape
+
+
+def streams(rig, count, rank=NORMAL):
+    """Jobs that decode from the next step on. They come by hand-off, so that no step has moved a cursor."""
+    jobs = [rig.add(1, 200, rank, incoming=True) for _ in range(count)]
+    for job in jobs:
+        rig.complete_hand_off(job)
+    return jobs
+
+
+def test_decode_tokens_go_first_and_prefill_gets_the_tokens_left():
+    rig = Rig(max_batch_tokens=40)
+    first, second = streams(rig, 2, LOW)
+    prompt = rig.add(100, 1, HIGH)
+    assert rig.chunks() == [(first, 1), (second, 1), (prompt, 38)]
+
+
+def test_streams_take_turns_when_not_all_fit():
+    rig = Rig(max_batch_tokens=3)
+    jobs = streams(rig, 5)
+    turns = [job for _ in range(5) for job, _ in rig.chunks()]
+    assert turns[:5] == jobs
+    assert Counter(turns) == dict.fromkeys(jobs, 3)
+
+
+def test_more_urgent_streams_do_not_take_turns_with_the_rest():
+    rig = Rig(max_batch_tokens=2)
+    (first, second), (urgent,) = streams(rig, 2), streams(rig, 1, HIGH)
+    assert [rig.chunks(), rig.chunks()] == [[(urgent, 1), (first, 1)], [(urgent, 1), (second, 1)]]
+
+
+def test_a_short_prompt_passes_a_long_one_but_not_a_more_urgent_one():
+    rig = Rig(max_batch_tokens=128)
+    long = rig.add(1000)
+    rig.step()
+    short = rig.add(64)
+    assert rig.chunks() == [(short, 64), (long, 64)]
+    urgent, _ = rig.add(1000, 1, HIGH), rig.add(64)
+    assert rig.chunks() == [(urgent, 128)]
+
+
+def test_a_long_prompt_counts_as_short_while_a_short_one_waits_for_its_prefix():
+    rig = Rig(max_batch_tokens=64)
+    _, producer = rig.add(200), rig.add(text(1000, seed=1))
+    rig.add(text(64, seed=1) + text(5))
+    assert rig.chunks() == [(producer, 64)]
+
+
+def test_ageing_bounds_the_wait_and_overdue_prompts_take_turns_with_short_ones_and_each_other():
+    rig = Rig(max_batch_tokens=64, ageing_s=2)
+    long, longer = rig.add(1000), rig.add(1100)
+
+    def turn():
+        if len(rig.ledger.seated) == 2:
+            rig.add(64)
+        ((job, _),) = rig.chunks()
+        return job if job in (long, longer) else "short"
+
+    while rig.now < 2:
+        assert turn() == "short"
+    assert [turn() for _ in range(6)] == [long, "short", longer, "short", long, "short"]
+
+
+def test_a_started_prompt_is_not_starved_by_newcomers_that_are_overdue_already():
+    rig = Rig(max_batch_tokens=64, ageing_s=0)
+    long = rig.add(640)
+    for _ in range(60):
+        while len(rig.ledger.seated) < 3:
+            rig.add(64)
+        rig.step()
+    assert long.generated == 1
+
+
+@pytest.mark.parametrize(
+    ("target_step_ms", "length"), [(105, 8), (335, 31), (345, 64), (600, 64), (665, 128)]
+)
+def test_a_prompt_fills_the_target_step_beside_a_stream_in_whole_tiles_if_it_can(target_step_ms, length):
+    rig = Rig(target_step_ms=target_step_ms)
+    (stream,) = streams(rig, 1)
+    prompt = rig.add(1000)
+    assert rig.chunks() == [(stream, 1), (prompt, length)]
+
+
+def test_a_prompt_makes_progress_when_the_streams_alone_miss_the_target():
+    rig = Rig(target_step_ms=20)
+    jobs = streams(rig, 6)
+    prompt = rig.add(1000)
+    assert [job for job, _ in rig.chunks()] == [*jobs, prompt]
+
+
+def test_the_budget_follows_measured_step_times():
+    rig = Rig(target_step_ms=205)
+    streams(rig, 1)
+    rig.add(2500)
+    for slowdown in (1, 2, 0.8):
+        rig.slowdown = slowdown
+        for _ in range(40):
+            started_s = rig.now
+            rig.step()
+        assert 0.17 < rig.now - started_s < 0.21
+
+
+def test_one_stalled_step_does_not_distort_the_costs():
+    costs, shape = step_costs(), StepShape.of([(0, 1), (0, 8)], 64)
+    assert costs.step_s(shape) < costs.updated(shape, 100).step_s(shape) < 1.5 * costs.step_s(shape)
+    assert 0 < costs.updated(shape, 0).step_s(shape) < costs.step_s(shape)
+
+
+@pytest.mark.parametrize(("length", "chunks"), [(192, [64, 64, 64]), (200, [64, 64, 72]), (30, [30])])
+def test_with_no_stream_waiting_no_chunk_falls_off_the_64_token_cliff(length, chunks):
+    rig = Rig(prefill_step_ms=100)
+    rig.finish(rig.add(length))
+    assert [work.length for plan in rig.plans for work in plan.work] == chunks
+
+
+def test_a_reservation_that_is_about_to_stream_keeps_steps_short():
+    rig = Rig(target_step_ms=105)
+    reservation, prompt = rig.add(1000, 2, incoming=True), rig.add(2000)
+    assert rig.chunks() == [(prompt, 512)]
+    rig.deliver(reservation, 990)
+    assert rig.chunks() == [(prompt, 9)]
+
+
+def test_overload_sizes_steps_for_throughput():
+    rig = Rig(target_step_ms=105, max_batch_tokens=257)
+    (stream,) = streams(rig, 1)
+    prompt = rig.add(1000)
+    rig.scheduler.batcher.overloaded = True
+    assert rig.chunks() == [(stream, 1), (prompt, 256)]
+
+
+def test_an_aligned_layout_cuts_only_at_tiles_and_between_prompt_and_output():
+    rig = Rig(shared=False, slots=2, target_step_ms=105)
+    streams(rig, 1)
+    job = rig.add(140, 20, output=text(5))
+    rig.run_until(lambda: job.generated > 5)
+    assert [work.length for plan in rig.plans for work in plan.work if work.job is job] == [64, 64, 12, 5]
+
+
+def test_offline_work_stands_still_while_an_online_prompt_runs():
+    rig = Rig(max_batch_tokens=100)
+    streams(rig, 1, OFFLINE), rig.add(5, 1, OFFLINE)
+    online = rig.add(64)
+    assert rig.chunks() == [(online, 64)]
+
+
+def test_offline_streams_take_turns_in_the_time_that_online_streams_leave():
+    rig = Rig(target_step_ms=45)
+    offline, (online,) = streams(rig, 4, OFFLINE), streams(rig, 1)
+    rig.add(100, 1, OFFLINE)
+    assert [job for job, _ in rig.chunks()] == [online, *offline[:2]]
+    assert [job for job, _ in rig.chunks()] == [online, *offline[2:]]
+
+
+def test_offline_steps_stay_short_while_online_work_is_likely_to_come_back():
+    rig = Rig(target_step_ms=105)
+    rig.finish(rig.add(5))
+    offline = rig.add(2000, 1, OFFLINE)
+    assert rig.chunks() == [(offline, 9)]
+    rig.now += 3600
+    assert rig.chunks() == [(offline, 512)]

@@ -1,0 +1,245 @@
+"""Everything that can happen to a scheduler, in any order, under every policy and both layouts."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from tests.workers.scheduling.rig import CELL_BYTES, HIGH, LOW, NORMAL, OFFLINE, Rig, expected_tokens, text
+from workers.request import Rank
+from workers.scheduling.job import Stage
+from workers.scheduling.memory_ops import Restore
+from workers.scheduling.scheduler import Verdict
+from workers.scheduling.seating import JobSeated
+from workers.settings import CapacityPolicyName
+
+LONGEST = 144
+RANKS = [NORMAL, NORMAL, NORMAL, HIGH, LOW, OFFLINE, OFFLINE, Rank(offline=True, priority=1)]
+SEATED = (Stage.RUNNING, Stage.DISAGG_INIT, Stage.HANDING_OFF)
+
+# A rule spreads one seed over its many choices. Drawn singly they cost more than the scheduler does, and
+# they lean to small values, which never fill a pool.
+randoms = st.integers(0, 2**32).map(Random)
+
+
+def place_in_line(job, arrival):
+    return job.rank, job.stage is not Stage.PAUSED, not job.incoming, arrival
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    def __init__(self, policy, shared, seen):
+        super().__init__()
+        self.policy, self.shared, self.seen = policy, shared, seen
+        self.live = {}
+        """Each accepted job that has not ended, with the tokens that it must come to."""
+        self.ever_seated = []
+        self.begun = set()
+        self.rig = None
+
+    @initialize(random=randoms)
+    def start(self, random):
+        slots = random.randint(2, 6)
+        has_room_for_all = not self.shared or self.policy == "max_requests"
+        self.rig = Rig(
+            self.policy,
+            shared=self.shared,
+            tile_tokens=16,
+            spare_ids=random.choice([1, 8]),
+            slots=slots,
+            kv_tokens=slots * LONGEST if has_room_for_all else random.randint(LONGEST, 250),
+            max_waiting=random.choice([1, 4, 4]),
+            lookahead_steps=random.choice([1, 2]),
+            park_mib=random.choice([0, 1]),
+            preempt_offline=random.random() < 0.8,
+            prefix_cache=random.random() < 0.8,
+            max_batch_tokens=random.choice([24, 48, 512]),
+            target_step_ms=random.choice([120, 400]),
+            prefill_step_ms=random.choice([150, 1000]),
+            ageing_s=random.choice([0, 1]),
+        )
+        self.scheduler = self.rig.scheduler
+
+    @rule(random=randoms)
+    def arrive(self, random):
+        for _ in range(random.randint(1, 4)):
+            prompt = text(random.choice([0, 16, 40, 80]), seed=random.randrange(2))
+            prompt += text(random.choice([0, 1, 7, 24]) if prompt else 9, seed=random.randrange(2, 5))
+            kind = random.choice([{}, {}, {}, {"incoming": True}, {"incoming": True}, {"prefill_only": True}])
+            options = {"rank": random.choice(RANKS), "salt": random.choice(["", "", "other"]), **kind}
+            job = self.rig.job(prompt, random.randint(1, 40), ignore_eos=False, **options)
+            if random.random() < 0.2:
+                answer = expected_tokens(job.record)[len(prompt) :]
+                output = answer[: random.randrange(len(answer))]
+                job = self.rig.job(
+                    prompt, job.record.sampling.max_tokens, output=output, ignore_eos=False, **options
+                )
+            self.submit(job)
+            self.step(random.choice([0, 0, 1, 2]))
+
+    @rule(count=st.sampled_from([1, 4, 12]))
+    def step(self, count):
+        for _ in range(count):
+            before = self.places()
+            plan = self.rig.step()
+            self.take_notices(before)
+            assert bool(plan.work) == bool(plan.running)
+            assert len({work.job for work in plan.work}) == len(plan.work)
+            assert {work.job for work in plan.work} <= set(plan.running)
+            for job, _ in plan.first_chunks:
+                assert job not in self.begun
+                self.begun.add(job)
+            self.seen["restored"] += any(isinstance(op, Restore) for op in plan.memory_ops)
+            self.collect_finished()
+            self.ledger_balances()
+
+    @rule(random=randoms)
+    def cancel(self, random):
+        if self.live:
+            self.end(random.choice(list(self.live)))
+
+    @rule(random=randoms)
+    def receive_kv(self, random):
+        for job in self.in_stage(Stage.DISAGG_INIT):
+            # The sender may be a stream that has run on. It never sends the token that ends the answer.
+            known = random.randint(len(job.tokens), min(len(job.tokens) + 5, len(self.live[job]) - 1))
+            is_last = not self.shared or random.random() < 0.6
+            end = known - 1 if is_last else random.randint(job.computed, known - 1)
+            is_imported = self.rig.deliver(job, end, self.live[job][len(job.tokens) : known])
+            self.seen["imported"] += is_imported
+            if is_last or not is_imported:
+                self.scheduler.run_locally(job, ())
+
+    @rule(random=randoms)
+    def take_over(self, random):
+        if incoming := [job for job in self.live if job.incoming]:
+            job = random.choice(incoming)
+            self.scheduler.run_locally(job, self.live[job][len(job.tokens) : -1][: random.randrange(4)])
+
+    @rule(random=randoms)
+    def hand_off(self, random):
+        for job in self.in_stage(Stage.HANDING_OFF):
+            self.end(job)
+        if running := self.in_stage(Stage.RUNNING):
+            random.choice(running).enter(Stage.HANDING_OFF)
+
+    @invariant()
+    def ledger_balances(self):
+        rig, ledger = self.rig, self.rig.ledger
+        rig.executor.apply(ledger.take_ops())
+        seated = self.in_stage(*SEATED)
+        held = set().union(*(rig.engine.cells_of(job.sequence_id) for job in seated))
+        assert set(ledger.seated) == set(seated)
+        assert len(seated) <= rig.settings.slots
+        assert ledger.used == len(held) + sum(job.granted - job.computed for job in seated)
+        assert ledger.used <= rig.settings.kv_tokens
+        assert ledger.written == rig.engine.occupied_cells == len(held) + ledger.evictable
+        assert len(self.scheduler.queue) == len(self.live) - len(seated)
+        assert list(self.scheduler.queue.paused.keys() ^ self.in_stage(Stage.PAUSED)) == []
+        parked_cells = sum(job.parked.end for job in self.live if job.parked)
+        assert parked_cells * CELL_BYTES <= rig.settings.park_mib << 20
+        for job in seated:
+            assert rig.engine.length(job.sequence_id) == job.computed <= job.granted
+            if self.policy in ("guaranteed_no_evict", "static_batch") and not job.prefill_only:
+                assert job.granted == len(job.record.prompt) + job.record.sampling.max_tokens - 1
+
+    def teardown(self):
+        """Everybody finishes, though short requests of the same class never stop coming."""
+        if self.rig is None:
+            return
+        older = set(self.live)
+        for _ in range(1500):
+            if not self.live:
+                break
+            for job in self.in_stage(Stage.HANDING_OFF):
+                self.end(job)
+            for job in self.in_stage(Stage.DISAGG_INIT):
+                self.scheduler.run_locally(job, ())
+            if (older := older & self.live.keys()) and set(self.in_stage(Stage.WAITING)) <= older:
+                self.submit(self.rig.job(text(12, seed=5), 1, min(job.rank for job in older)))
+            self.step(1)
+        assert [(job.stage, job.rank, job.computed, job.remaining) for job in self.live] == [], "they starve"
+        assert self.rig.ledger.used == 0
+
+    def submit(self, job):
+        before = self.places() | {job: place_in_line(job, len(self.rig.jobs))}
+        verdict = self.scheduler.submit(job)
+        assert verdict is not Verdict.INVALID
+        assert (verdict is Verdict.SEATED) == (job.stage in SEATED)
+        if verdict is not Verdict.FULL:
+            self.live[job] = expected_tokens(job.record)
+        self.take_notices(before)
+
+    def end(self, job):
+        assert job.tokens == self.live.pop(job)[: len(job.tokens)]
+        self.scheduler.end(job)
+        self.scheduler.end(job)
+
+    def collect_finished(self):
+        for job in self.in_stage(Stage.ENDED):
+            assert job.finish_reason is not None
+            assert job.tokens == self.live.pop(job)
+
+    def take_notices(self, places_before):
+        for notice in self.scheduler.take_notices():
+            job = notice.job
+            if isinstance(notice, JobSeated):
+                self.check_seating(job, notice.cached_tokens, places_before)
+                continue
+            is_displaced = self.rig.settings.preempt_offline and job.rank.offline and not notice.by.offline
+            assert notice.by <= job.rank
+            assert is_displaced or (self.policy == "max_utilization" and not notice.revoked)
+            self.seen["revoked" if notice.revoked else "displaced" if is_displaced else "outgrown"] += 1
+            if notice.revoked:
+                assert job.stage is Stage.ENDED
+                del self.live[job]
+
+    def check_seating(self, job, cached_tokens, places):
+        assert job not in self.ever_seated
+        tenants = [other for other in self.ever_seated if other.record.cache_salt == job.record.cache_salt]
+        assert cached_tokens == 0 or any(
+            other.tokens[:cached_tokens] == job.tokens[:cached_tokens] for other in tenants
+        )
+        self.seen["hit"] += cached_tokens > 0
+        self.ever_seated.append(job)
+        assert all(other.rank > job.rank for other in self.in_stage(Stage.PAUSED))
+        for other in self.in_stage(Stage.WAITING):
+            assert places[other] > places[job] or self.may_wait_for_a_prefix(other)
+
+    def may_wait_for_a_prefix(self, job):
+        return self.rig.ledger.caching and any(
+            other.rank <= job.rank
+            and other.record.cache_salt == job.record.cache_salt
+            and other.tokens[:16] == job.tokens[:16]
+            and len(job.tokens) > 16
+            for other in self.ever_seated
+            if other in self.live
+        )
+
+    def places(self):
+        return {job: place_in_line(job, arrival) for arrival, job in enumerate(self.live)}
+
+    def in_stage(self, *stages):
+        return [job for job in self.live if job.stage in stages]
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["shared", "private"])
+@pytest.mark.parametrize("policy", CapacityPolicyName)
+def test_any_history_keeps_the_books_and_gives_the_right_tokens(policy, shared):
+    can_outgrow = shared and policy == "max_utilization"
+    seen = Counter()
+    run_state_machine_as_test(
+        lambda: SchedulerMachine(policy, shared, seen),
+        settings=settings(
+            max_examples=60 if can_outgrow else 20 if shared else 10,
+            stateful_step_count=40,
+            phases=[Phase.generate],  # Seeds do not shrink, and trying takes minutes.
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+    reached = {"imported", "displaced"} | ({"hit"} if shared else set())
+    if can_outgrow:
+        reached |= {"outgrown", "revoked", "restored"}
+    assert set(+seen) >= reached

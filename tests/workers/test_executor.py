@@ -1,0 +1,61 @@
+import pytest
+
+from tests.workers.scheduling.rig import OFFLINE, Rig, expected_tokens, text
+from workers.engine.interface import Chunk, EngineError
+
+
+def test_only_a_chunk_that_reaches_its_end_is_sampled():
+    rig = Rig(max_batch_tokens=80)
+    short, long = rig.add(16), rig.add(200)
+    plan = rig.scheduler.schedule(0)
+    sampled, _ = rig.executor.run(plan.work)
+    assert sampled == [(short, expected_tokens(short.record)[-1])]
+    assert rig.engine.length(long.sequence_id) == 64
+
+
+def test_the_engine_is_told_prompt_from_output_and_is_timed(monkeypatch):
+    rig = Rig(shared=False)
+    job = rig.add(10, 9, output=text(3))
+    forward, chunks = rig.engine.forward, []
+
+    def slow_forward(batch):
+        chunks.extend(batch)
+        rig.now += 2
+        return forward(batch)
+
+    monkeypatch.setattr(rig.engine, "forward", slow_forward)
+    rig.step()
+    _, engine_s = rig.executor.run(rig.scheduler.schedule(rig.now).work)
+    assert engine_s == pytest.approx(2)
+    assert chunks == [
+        Chunk(job.sequence_id, 0, job.tokens[:10], is_prompt=True, wants_logits=False),
+        Chunk(job.sequence_id, 10, job.tokens[10:], is_prompt=False, wants_logits=True),
+    ]
+
+
+def test_a_ledger_at_odds_with_the_engine_stops_the_worker():
+    rig = Rig()
+    job = rig.add(20, 9)
+    rig.step()
+    rig.engine.trim(job.sequence_id, 19)
+    with pytest.raises(EngineError, match=r"the ledger has 20 cells for .*request-0.*, the engine 19"):
+        rig.step()
+
+
+def test_parked_kv_that_the_engine_refuses_stops_the_worker():
+    rig = Rig(slots=1, prefix_cache=False)
+    paused = rig.add(20, 9, OFFLINE)
+    rig.step()
+    rig.finish(rig.add(5))
+    paused.parked.pieces[0] = paused.parked.pieces[0][:-1]
+    with pytest.raises(EngineError, match="refused parked KV"):
+        rig.step()
+
+
+def test_the_ledger_refuses_to_overcommit_or_to_book_cells_that_it_never_granted():
+    rig = Rig(kv_tokens=64)
+    job = rig.add(20, 9)
+    with pytest.raises(AssertionError, match="not granted"):
+        rig.ledger.advance(job, 21)
+    with pytest.raises(AssertionError, match="overcommitted"):
+        rig.ledger.grant(job, 65)
