@@ -48,6 +48,7 @@ class FakeEngine:
         self._costs = costs
         self._spend = spend
         self._sequences = [_Sequence() for _ in range(layout.sequence_ids)]
+        self._longest = layout.cells if layout.shared else layout.cells // layout.sequence_ids
         self._free = list(range(layout.cells))
         self._contents = np.zeros(layout.cells, np.int64)
         self._users = np.zeros(layout.cells, np.int32)
@@ -56,8 +57,14 @@ class FakeEngine:
     def occupied_cells(self) -> int:
         return self.layout.cells - len(self._free)
 
+    def cells_of(self, sequence_id: int) -> list[int]:
+        """Where in the pool a sequence lies."""
+        return self._sequences[sequence_id].cells.copy()
+
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
-        if sum(len(chunk.tokens) for chunk in chunks) > len(self._free):
+        if sum(len(chunk.tokens) for chunk in chunks) > len(self._free) or any(
+            chunk.start + len(chunk.tokens) > self._longest for chunk in chunks
+        ):
             raise EngineError("the KV cache is full")
         logits = np.zeros((len(chunks), VOCABULARY_SIZE), np.float32)
         rows = []
@@ -107,7 +114,9 @@ class FakeEngine:
         return np.append(start, self._contents[self._sequences[sequence_id].cells[start:end]]).tobytes()
 
     def import_range(self, sequence_id: int, start: int, end: int, data: Bytes) -> bool:
-        if len(data) != 8 * (1 + end - start) or end - start > len(self._free):
+        if not self.length(sequence_id) == start < end <= min(self._longest, start + len(self._free)):
+            return False
+        if len(data) != 8 * (1 + end - start):
             return False
         values = np.frombuffer(data, np.int64)
         if values[0] != start or (start and not self.layout.shared):

@@ -121,6 +121,9 @@ class LlamaEngine:
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, sequence_id)) + 1
 
     def share(self, source_id: int, target_id: int, end: int) -> None:
+        # llama.cpp would abort the process on a private cache, and merge or cut short without a word.
+        if not self.layout.shared or self.length(target_id) or end > self.length(source_id):
+            raise EngineError(f"sequence {target_id} cannot share {end} cells of {source_id}")
         llama_cpp.llama_memory_seq_cp(self._memory, source_id, target_id, 0, end)
 
     def trim(self, sequence_id: int, start: int) -> None:
@@ -148,7 +151,7 @@ class LlamaEngine:
         return self._export_buffer.data[:size]
 
     def import_range(self, sequence_id: int, start: int, end: int, data: Bytes) -> bool:
-        if start > 0 and not self.layout.shared:
+        if not self.length(sequence_id) == start < end or (start > 0 and not self.layout.shared):
             return False
         # An import clears its destination, so a later range lands in the scratch sequence first.
         landing_id = sequence_id if start == 0 else _SCRATCH_ID

@@ -1,0 +1,133 @@
+"""`engine.deterministic`: a sequence's logits are the same to the bit, whatever happens around it."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tests.workers.scheduling.rig import OFFLINE, Rig, text
+from workers.engine.interface import Chunk
+
+PROMPT = 530
+"""Past the 512 cells at which a lone token's attention is split among threads, and not a whole tile."""
+TOKENS = text(PROMPT + 80, seed=1)
+SIZE = {"kv_tokens": 4 * 768, "slots": 4, "max_batch_tokens": 1024}
+
+
+def walk(engine, cuts, sequence_id=1, neighbours=list):
+    """The logits at each cut but the first."""
+    logits = {}
+    for start, end in pairwise(cuts):
+        own = Chunk(sequence_id, start, TOKENS[start:end], is_prompt=start < PROMPT, wants_logits=True)
+        logits[end] = engine.forward([*neighbours(), own])[-1].copy()
+    return logits
+
+
+def coming_and_going(engine, lengths):
+    """Neighbours in slots 0, 2 and 3, each of which brings a prompt, decodes twice and leaves."""
+    turn = 0
+
+    def neighbours():
+        nonlocal turn
+        turn += 1
+        chunks = []
+        for sequence_id, length in zip((0, 2, 3), lengths, strict=True):
+            phase, held = (turn + sequence_id) % 4, engine.length(sequence_id)
+            if phase == 0:
+                engine.trim(sequence_id, 0)
+            else:
+                chunks.append(Chunk(sequence_id, held, text(1 if held else length), not held, True))
+        return chunks
+
+    return neighbours
+
+
+def differing(logits, expected):
+    assert len(logits.keys() & expected.keys()) >= 3
+    return [end for end in logits if end in expected and not np.array_equal(logits[end], expected[end])]
+
+
+def one_by_one(end, start=PROMPT):
+    return range(start, end + 1)
+
+
+@pytest.fixture
+def exact(open_engine):
+    return lambda *model, **options: open_engine(*model, deterministic=True, **SIZE | options)
+
+
+@pytest.fixture
+def undisturbed(exact):
+    return walk(exact(), [0, *one_by_one(len(TOKENS))])
+
+
+def test_neighbours_come_and_go(exact, undisturbed):
+    engine = exact()
+    cuts = [0, 128, 192, 512, *one_by_one(PROMPT + 12)]
+    assert differing(walk(engine, cuts, neighbours=coming_and_going(engine, (70, 5, 300))), undisturbed) == []
+
+
+def test_two_threads(exact, undisturbed):
+    assert differing(walk(exact(threads=2), [0, *one_by_one(PROMPT + 4)]), undisturbed) == []
+
+
+@pytest.mark.parametrize("cuts", [range(0, PROMPT, 64), [0, 448], [0, 64, 512]])
+def test_a_prompt_is_cut_at_any_tiles(exact, undisturbed, cuts):
+    assert differing(walk(exact(), [*cuts, *one_by_one(PROMPT + 2)]), undisturbed) == []
+
+
+@pytest.mark.parametrize("replayed", [2, 63, 64, 78])
+def test_output_is_replayed_after_its_prompt(exact, undisturbed, replayed):
+    cuts = [0, PROMPT, *one_by_one(len(TOKENS), PROMPT + replayed)]
+    assert differing(walk(exact(), cuts), undisturbed) == []
+
+
+@pytest.mark.parametrize("moved", [256, PROMPT, PROMPT + 5])
+def test_a_hand_off_to_a_used_slot_of_another_pool(exact, undisturbed, moved):
+    sender, receiver = exact(), exact(kv_tokens=4 * 1024)
+    cuts = [0, 256, *one_by_one(PROMPT + 9)]
+    walk(sender, [cut for cut in cuts if cut <= moved])
+    receiver.forward([Chunk(3, 0, text(700), is_prompt=True, wants_logits=False)])
+    receiver.trim(3, 0)
+    assert receiver.import_range(3, 0, moved, sender.export_range(1, 0, moved))
+    assert differing(walk(receiver, [cut for cut in cuts if cut >= moved], 3), undisturbed) == []
+
+
+def test_the_default_mode_would_fail_these_tests(open_engine):
+    stepped = walk(open_engine(**SIZE), [0, *one_by_one(len(TOKENS))])
+    assert differing(walk(open_engine(**SIZE), [0, PROMPT, *one_by_one(len(TOKENS), PROMPT + 70)]), stepped)
+
+
+@pytest.mark.parametrize("park_mib", [0, 1])
+def test_the_scheduler_keeps_logits_exact_through_load_and_preemption(exact, monkeypatch, park_mib):
+    def logits_of_an_offline_request(rig, is_busy):
+        rows = []
+
+        def sample(logits, sampling, tokens, prompt_length, end_tokens):
+            if prompt_length == PROMPT:
+                rows.append(logits.copy())
+            return int(logits.argmax())
+
+        monkeypatch.setattr("workers.executor.sample", sample)
+        job = rig.add(TOKENS[:PROMPT], 80, OFFLINE)
+        for cells in (200, PROMPT + 70) if is_busy else ():
+            rig.run_until(lambda cells=cells: job.computed >= cells)
+            rig.finish(*(rig.add(20 + 30 * index, 3) for index in range(4)))
+        rig.finish()
+        return rows
+
+    alone = logits_of_an_offline_request(Rig(engine=exact(), slots=4), is_busy=False)
+    busy = Rig(engine=exact(), slots=4, park_mib=park_mib, max_batch_tokens=100)
+    assert np.array_equal(logits_of_an_offline_request(busy, is_busy=True), alone)
+    assert len(busy.take_preemptions()) == 2
+
+
+def test_all_at_once_on_the_default_model(exact, model_info):
+    end = PROMPT + 7
+    expected = walk(exact(model_info), [0, *one_by_one(end)])
+    sender, receiver = exact(model_info), exact(model_info, threads=2)
+    logits = walk(sender, [0, 128, 448, *one_by_one(PROMPT + 2)], 1, coming_and_going(sender, (3, 5, 2)))
+    assert receiver.import_range(3, 0, PROMPT + 2, sender.export_range(1, 0, PROMPT + 2))
+    # Few calls, because on a busy machine two threads spend seconds waiting for each other in every one.
+    logits |= walk(receiver, [PROMPT + 2, PROMPT + 5, PROMPT + 6, end], 3)
+    assert differing(logits, expected) == []
