@@ -1,5 +1,6 @@
 """Choosing a token. The choice depends only on the request's tokens, its parameters and the logits."""
 
+import struct
 from collections.abc import Sequence, Set
 
 import numpy as np
@@ -32,11 +33,17 @@ def sample(
     with np.errstate(over="ignore"):
         logits /= sampling.temperature
     weights = np.exp(logits, out=logits)
-    draw = (xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), sampling.seed) >> 11) / 2**53
+    draw = _draw(sampling.seed, position)
     candidates = _candidates(weights, sampling)
     if candidates is None:
         return _pick(weights, draw)
     return int(candidates[_pick(weights[candidates], draw)])
+
+
+def _draw(seed: int, position: int) -> float:
+    """Uniform in [0, 1)."""
+    # The seed is hashed as data. As xxh3's own seed it is only xored in, and some seeds would share draws.
+    return (xxhash.xxh3_64_intdigest(struct.pack("<QQ", seed, position)) >> 11) / 2**53
 
 
 def _penalize(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
