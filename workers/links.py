@@ -98,8 +98,13 @@ class PeerLinks:
 
     def send_range(self, endpoint: str, header: wire.KvRange, payload: Bytes) -> None:
         link = self._outbound.pop(endpoint, None)
+        if link and not link.socket.poll(0, zmq.POLLOUT):
+            link.socket.close()
+            link = None
         if link is None:
             link = _Outbound(self._network.dealer(endpoint))
+            # An idle link to a dead peer would offer our credentials to whoever takes its port next.
+            link.socket.reconnect_ivl = -1
             link.socket.connect(endpoint)
         self._outbound[endpoint] = link
         link.unanswered_ranges += 1

@@ -16,9 +16,10 @@ from workers.wire import messages as wire
 
 
 def _may_have_crashed_worker(placement: Placement) -> bool:
-    if placement.is_answered or placement.has_begun:
-        return placement.is_holder and placement.has_begun
-    # A worker that never answered was most likely dead already, unless the same has happened there before.
+    if placement.is_holder and (placement.is_answered or placement.has_begun):
+        return placement.has_begun
+    # A worker that never answered, or only imported KV, most likely died of something else, unless the
+    # same has happened there before.
     return placement.known_tokens > 0 and placement.worker.id in placement.request.outlived_workers
 
 
@@ -173,7 +174,8 @@ class Lifecycle:
             return
         if verdict is Verdict.FULL:
             # A worker that has emptied since would send no further report to clear this.
-            placement.worker.is_full = placement.worker.load.kv_used > 0
+            if placement.worker.load.kv_used:
+                placement.worker.full_queues.add(request.rank.offline)
         if not request.was_seated:
             self.wait_or_refuse(request, now)
         if verdict is Verdict.FULL and not request.has_ended:

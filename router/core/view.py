@@ -57,13 +57,13 @@ class WorkerView:
         self.cached_blocks = set(joined.blocks)
         self.promised_blocks: dict[int, Placement] = {}
         self.unanswered_pings = 0
-        self.is_full = False
-        """It has refused a request, and has not made room since."""
+        self.full_queues: set[bool] = set()
+        """By `offline`: the queues that have refused a request, and have not shrunk since."""
 
     def take_report(self, report: Report) -> None:
         before, load = self.load, report.load
         if load.waiting < before.waiting or load.waiting == 0:
-            self.is_full = False
+            self.full_queues.clear()
         self.load = load
         self.cached_blocks.difference_update(report.blocks_lost)
         self.cached_blocks.update(report.blocks_gained)
@@ -89,7 +89,7 @@ class WorkerView:
         """With `may_queue` a few more than its slots go to a worker, to refill them without a round trip."""
         slots = self.profile.slots
         limit = slots + max(2, slots // 4) if may_queue else slots
-        if self.is_full:
+        if request.rank.offline in self.full_queues:
             return False
         if len(self.placements) < limit:
             return True

@@ -87,6 +87,19 @@ def test_unsent_kv_is_freed_once_no_hand_off_needs_its_link(peers):
     assert link.closed
 
 
+def test_a_link_to_a_dead_peer_does_not_call_whoever_takes_its_port(network, peers):
+    sender, _ = peers
+    dying = PeerLinks(network, "127.0.0.1")
+    sender.send_range(dying.endpoint, HEADER, b"kv")
+    first(dying.receive_ranges, dying.sockets())
+    link = sender.sockets()[-1]
+    dying.sockets()[0].close()
+    while link.getsockopt(zmq.EVENTS) & zmq.POLLOUT:
+        link.poll(10)
+    sender.send_range(dying.endpoint, HEADER, b"kv")
+    assert link.closed, "only a new hand-off connects again"
+
+
 def test_a_peer_that_refuses_the_keys_does_not_block_the_step_loop(peers):
     sender, _ = peers
     stranger, endpoint = Network(ClusterKeys.generate()).listen("127.0.0.1")

@@ -87,7 +87,7 @@ class Cluster(SimulatedCluster):
                 0,
             ) * 5
             assert view.cached_blocks == set(ledger.cache.hashes())
-            assert not view.is_full
+            assert not view.full_queues
 
     def finish_exactly(self, *transcripts):
         """These requests get their whole answers, and nothing is left behind."""

@@ -171,6 +171,17 @@ def test_a_request_that_crashes_workers_before_they_can_answer_is_given_up_too()
     assert len(cluster.seen(ports.WorkerLost)) == len(cluster.nodes) + 3
 
 
+def test_a_request_whose_kv_crashes_the_receiver_is_given_up_too():
+    poison, slow = record(200, 20), spec("prefill-0", costs=replace(COSTS, base_s=1), prefix_cache=False)
+    cluster = PoisonedCluster(
+        poison, lambda job: job.incoming and job.computed > 0, slow, "decode-0", "decode-1", max_retries=2
+    )
+    transcript = cluster.submit(poison)
+    cluster.finish(limit_s=60)
+    assert outcome(transcript) is Outcome.FAILED
+    assert len(cluster.seen(ports.WorkerLost)) <= 5
+
+
 def test_workers_that_die_together_cost_a_request_no_retries():
     cluster = Cluster(*(f"decode-{number}" for number in range(6)), max_retries=1)
     for number in range(5):
