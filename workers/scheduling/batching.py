@@ -17,8 +17,6 @@ _TARGET_IN_LONE_STEPS = 4
 """The default target step, in steps of a single stream, so that it suits small and large models alike."""
 _IMMINENT_TILES = 3
 """A reservation that lacks no more KV than this is about to be a stream, and must not meet a long step."""
-_ONLINE_EXPECTED_S = 60.0
-"""For this long after online work, offline steps stay short enough to wake up for more."""
 
 
 class Work(NamedTuple):
@@ -56,17 +54,15 @@ class Batcher:
         """First-token targets are lost anyway, so steps are sized for throughput."""
         self._layout = layout
         self._max_tokens = settings.max_batch_tokens
-        self.target_step_step_ms = settings.target_step_ms
+        self._target_step_ms = settings.target_step_ms
         self._prefill_target_s = settings.prefill_step_ms / 1000
         self._ageing_s = settings.ageing_s
-        self._turn = 0
         self._overdue_went_last = False
-        self._online_seen_s = -math.inf
 
     @property
     def target_step_s(self) -> float:
-        if self.target_step_step_ms is not None:
-            return self.target_step_step_ms / 1000
+        if self._target_step_ms is not None:
+            return self._target_step_ms / 1000
         return max(_LEAST_TARGET_S, _TARGET_IN_LONE_STEPS * (self.costs.base_s + self.costs.decode_token_s))
 
     def build(
@@ -77,31 +73,22 @@ class Batcher:
         for job in running:
             (streams if job.is_decoding else prompts)[job.rank.offline].append(job)
         (online_streams, offline_streams), (online_prompts, offline_prompts) = streams, prompts
-        online_reserved = [job for job in reserved if not job.rank.offline]
-        if online_streams or online_prompts or online_reserved:
-            self._online_seen_s = now
 
         budget = Budget(self._max_tokens, self.costs.base_s)
         # Leaving a stream out of a step shortens nobody's gap, so only the token limit applies to these.
         self._add_streams(budget, online_streams)
         if online_prompts:
             imminent_tokens = _IMMINENT_TILES * self._layout.tile_tokens
-            is_streaming = online_streams or any(job.remaining <= imminent_tokens for job in online_reserved)
-            budget.is_strict = bool(is_streaming) and not self.overloaded
+            is_imminent = any(job.remaining <= imminent_tokens and not job.rank.offline for job in reserved)
+            budget.is_strict = (bool(online_streams) or is_imminent) and not self.overloaded
             budget.target_s = self._prompt_target_s(budget)
             self._add_prompts(budget, self._in_order(online_prompts, shortest_waiters, now), insist=True)
         elif offline_streams or offline_prompts:
-            budget.is_strict = now - self._online_seen_s < _ONLINE_EXPECTED_S
-            budget.target_s = self.target_step_s if budget.is_strict else math.inf
+            # Short even on a worker with nothing else to do: an online request may arrive at any moment.
+            budget.is_strict, budget.target_s = True, self.target_step_s
             self._add_streams(budget, offline_streams)
-            if not budget.is_strict:
-                budget.target_s = budget.spent_s + self._prefill_target_s
             ordered = self._in_order(offline_prompts, shortest_waiters, now)
             self._add_prompts(budget, ordered, insist=not budget.work)
-
-        self._turn += 1
-        for work in budget.work:
-            work.job.last_turn = self._turn
         return budget.work
 
     def _prompt_target_s(self, budget: Budget) -> float:

@@ -160,10 +160,7 @@ def test_offline_streams_take_turns_in_the_time_that_online_streams_leave():
     assert [job for job, _ in rig.chunks()] == [online, *offline[2:]]
 
 
-def test_offline_steps_stay_short_while_online_work_is_likely_to_come_back():
+def test_offline_steps_stay_short_so_that_online_work_can_wake_the_worker():
     rig = Rig(target_step_ms=105)
-    rig.finish(rig.add(5))
     offline = rig.add(2000, 1, OFFLINE)
     assert rig.chunks() == [(offline, 9)]
-    rig.now += 3600
-    assert rig.chunks() == [(offline, 512)]
