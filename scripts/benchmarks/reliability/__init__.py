@@ -1,0 +1,1 @@
+"""What failures cost a real cluster, and whether its answers survive them."""
