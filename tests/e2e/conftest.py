@@ -5,6 +5,11 @@ import pytest
 from tests.e2e.harness import Cluster
 
 
+def pytest_configure(config):
+    # The official client calls plain completions deprecated.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:tests.e2e.traffic")
+
+
 @pytest.fixture(scope="session")
 def cluster(model_path):
     """One prefill and one decode worker in strict roles. Shared: leave it idle and whole."""

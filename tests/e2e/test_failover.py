@@ -1,0 +1,159 @@
+"""Workers and the router die under the shared cluster's requests. Every test leaves it whole again."""
+
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from random import Random
+
+import httpx
+import httpx2
+import openai
+import pytest
+
+from scripts.benchmarks.reliability.probes import draw_probe
+from tests.e2e.harness import baton, wait_until
+from tests.e2e.traffic import (
+    COUNT,
+    Counters,
+    Stream,
+    complete,
+    computed,
+    continuation,
+    counting,
+    wait_until_idle,
+)
+from workers.engine.vocabulary import Vocabulary
+
+KILL_OR_FREEZE = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
+
+
+@pytest.fixture(autouse=True)
+def idle(cluster):
+    wait_until_idle(cluster)
+    yield
+    wait_until_idle(cluster)
+
+
+@pytest.fixture(scope="module")
+def words(model_path):
+    pieces = Vocabulary(model_path).token_bytes
+    return [token for token, piece in enumerate(pieces[:4096]) if re.fullmatch(rb" [a-z]{3,}", piece)]
+
+
+@contextmanager
+def struck(pid, number):
+    os.kill(pid, number)
+    try:
+        yield
+    finally:
+        if number == signal.SIGSTOP:
+            # The router replaces a worker that stays silent for long.
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+def assert_roles_are_kept(cluster):
+    wait_until_idle(cluster)
+    served = complete(cluster, counting(4, 2)).baton
+    assert (served["prefill_worker"], served["decode_worker"]) == ("prefill-0", "decode-0")
+
+
+@KILL_OR_FREEZE
+def test_streams_outlive_their_decode_worker_with_stops_penalties_and_usage(cluster, words, number):
+    moved, pid = Counters(cluster), cluster.worker_pids()["decode-0"]
+    probe = draw_probe(words, Random(number), 4, 48)
+    penalized = Stream(cluster, probe.fields())
+    # When the worker goes, the router is holding back the beginning of the stop string.
+    stopped = Stream(cluster, counting(15, 100, stop=COUNT[17:40]))
+    stopped.read_to(2)
+    wait_until(lambda: moved["baton_handoff_time_seconds_count"] == 2, "both hand-offs")
+
+    with struck(pid, number):
+        assert (stopped.finish(), stopped.finish_reason) == (COUNT[15:17], "stop")
+        answer = penalized.finish().split()
+
+    assert (stopped.usage.prompt_tokens, stopped.usage.completion_tokens) == (15, 25)
+    assert len(set(answer)) == len(answer) == penalized.usage.completion_tokens == 48
+    assert moved['baton_migrations_total{kind="failover"}'] == 2
+    assert moved['baton_workers_lost_total{worker="decode-0"}'] == 1
+    assert_roles_are_kept(cluster)
+
+
+@KILL_OR_FREEZE
+def test_a_prompt_outlives_its_prefill_worker_and_the_decode_worker_stands_in(cluster, number):
+    moved, pid = Counters(cluster), cluster.worker_pids()["prefill-0"]
+    body = counting(100, 5)
+    with ThreadPoolExecutor(1) as thread:
+        pending = thread.submit(complete, cluster, body)
+        wait_until(lambda: cluster.workers()["prefill-0"]["running"], "the prefill to begin")
+        with struck(pid, number):
+            answer = pending.result()
+            if number == signal.SIGSTOP:
+                # A killed worker could be back by now.
+                assert complete(cluster, counting(4, 2)).baton["prefill_worker"] == "decode-0"
+
+    assert answer.choices[0].text == continuation(body)
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (100, 5)
+    assert (answer.baton["prefill_worker"], answer.baton["migrations"]) == ("decode-0", 1)
+    assert moved['baton_workers_lost_total{worker="prefill-0"}'] == 1
+    assert_roles_are_kept(cluster)
+
+
+def test_a_stream_outlives_its_stand_in_too_and_waits_for_a_restart(cluster):
+    moved, pids = Counters(cluster), cluster.worker_pids()
+    stream = Stream(cluster, counting(15, 30))
+    stream.read_to(2)
+
+    os.kill(pids["decode-0"], signal.SIGKILL)
+    wait_until(lambda: cluster.workers()["decode-0"]["state"] == "lost", "the loss of decode-0")
+    stream.read_to(int(moved["baton_generated_tokens_total"]) + 1)
+    os.kill(pids["prefill-0"], signal.SIGKILL)
+
+    assert stream.finish() == continuation(stream.body)
+    assert moved['baton_migrations_total{kind="failover"}'] == 2
+    assert_roles_are_kept(cluster)
+
+
+def test_a_drain_moves_a_running_stream_with_its_kv(cluster):
+    moved = Counters(cluster)
+    with Stream(cluster, counting(15, 1500)) as stream:
+        stream.read_to(2)
+        before = computed(cluster)
+        try:
+            assert baton("drain", "decode-0", "--url", cluster.url).returncode == 0
+            prefill, decode = cluster.workers().values()
+            assert (prefill["running"], decode["state"]) == (1, "drained")
+            stream.read_to(int(moved["baton_generated_tokens_total"]) + 6)
+            assert moved['baton_migrations_total{kind="live"}'] == 1
+            assert moved['baton_batch_size_tokens_sum{phase="prefill",worker="prefill-0"}'] == 15
+        finally:
+            cluster.http.post("/v1/cluster/workers/decode-0/undrain").raise_for_status()
+
+        wait_until(lambda: moved['baton_migrations_total{kind="live"}'] == 2, "the stream to move back")
+        stream.read_to(int(moved["baton_generated_tokens_total"]) + 6)
+
+    assert continuation(stream.body).startswith(stream.text)
+    assert computed(cluster) == before
+
+
+def test_service_returns_after_the_router_is_killed_and_no_orphan_runs_on(cluster):
+    def workers():
+        with suppress(httpx.TransportError):
+            found = cluster.workers()
+            return len(found) == 2 and found
+
+    router, pids = cluster.router_pid(), cluster.worker_pids()
+    stream = Stream(cluster, counting(4, 8000, ignore_eos=True))
+    stream.read_to(3)
+
+    os.kill(router, signal.SIGKILL)
+
+    with pytest.raises((openai.APIConnectionError, httpx2.TransportError)):
+        stream.finish()
+    joined = wait_until(workers, "both workers to join a new router")
+    assert {name: (w["pid"], w["running"], w["kv_used"]) for name, w in joined.items()} == {
+        name: (pid, 0, 0) for name, pid in pids.items()
+    }
+    assert_roles_are_kept(cluster)
