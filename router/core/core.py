@@ -67,19 +67,19 @@ class RouterCore:
                     self._lifecycle.take_event(placement, event, now)
             self._place_queued(now)
 
-    def lose(self, incarnation: bytes, reason: str, now: float) -> None:
+    def lose(self, incarnation: bytes, reason: str, now: float, *, has_died: bool = True) -> None:
         if worker := self.members.live.get(incarnation):
             self.members.remove(worker, reason)
             self._port.observe(ports.WorkerLost(worker.id, reason, len(worker.placements)))
             for placement in list(worker.placements.values()):
-                self._lifecycle.fail_over(placement, now)
+                self._lifecycle.fail_over(placement, now, has_died=has_died)
             self._place_queued(now)
 
     def tick(self, now: float) -> None:
         if now >= self._next_ping_s:
             self._next_ping_s = max(self._next_ping_s + PING_INTERVAL_S, now + PING_INTERVAL_S / 2)
             for worker in self.members.ping():
-                self.lose(worker.incarnation, "it answers no heartbeat", now)
+                self.lose(worker.incarnation, "it answers no heartbeat", now, has_died=False)
         if now >= self._next_renewal_s:
             self._next_renewal_s = now + _RENEW_INTERVAL_S
             self._renew_reservations()
@@ -126,7 +126,7 @@ class RouterCore:
                 # Two live processes would oust each other for ever. A dead one is soon found out.
                 self._port.send(incarnation, wire.Dismiss(f"another process is serving as {predecessor.id}"))
                 return
-            self.lose(predecessor.incarnation, "it has joined anew", now)
+            self.lose(predecessor.incarnation, "it has joined anew", now, has_died=False)
         worker = self.members.add(incarnation, joined)
         self._port.observe(ports.WorkerJoined(worker.id))
         if self._is_overloaded:

@@ -76,11 +76,12 @@ class Lifecycle:
         if placement.is_holder or not self._dispatcher.drop_target(request):
             self.requeue(request)
 
-    def fail_over(self, placement: Placement, now: float) -> None:
-        """A placement's worker is lost."""
+    def fail_over(self, placement: Placement, now: float, *, has_died: bool) -> None:
+        """A placement's worker is lost. A request can kill a worker, but not freeze it or cut it off."""
         request = placement.request
-        is_blamed = _may_have_crashed_worker(placement)
-        request.outlived_workers |= {placement.worker.id}
+        is_blamed = has_died and _may_have_crashed_worker(placement)
+        if has_died:
+            request.outlived_workers |= {placement.worker.id}
         if is_blamed:
             request.crashes = 1 if request.has_progressed_since_crash else request.crashes + 1
             request.progress_at_crash = request.progress

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from router.backend import Served
 from workers.request import Key, Rank, Record
-from workers.scheduling.blocks import BLOCK_TOKENS
 
 if TYPE_CHECKING:
     from router.core.view import WorkerView
@@ -89,7 +88,8 @@ class Request:
 
     @property
     def has_progressed_since_crash(self) -> bool:
-        return self.progress >= self.progress_at_crash + BLOCK_TOKENS
+        """One token is not enough: a request that crashes every decode step gets one from each prefill."""
+        return self.progress >= self.progress_at_crash + 2
 
     def current_record(self) -> Record:
         return replace(self.record, output=tuple(self.output))

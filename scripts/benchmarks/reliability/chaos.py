@@ -4,12 +4,11 @@ import asyncio
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, cycle
 from random import Random
 
-from router.settings import RouterSettings
 from scripts.benchmarks.errors import BenchmarkError
 from scripts.benchmarks.reliability.control import Control, Fault, controlling
 from scripts.benchmarks.reliability.probes import Probe, Reply, ask, draw_probe
@@ -25,9 +24,6 @@ _LATEST_HANG_UP_S = 1.5
 _CALM_S = 1.0
 """From one worker's return to the next fault."""
 _LONGEST_THAW_S = 0.5
-_POLL_S = 0.1
-_MOST_DEATHS = RouterSettings().max_retries
-"""Under one request. At one more, Baton may take it for their cause, and is right to end it."""
 _MOST_EXTRA_FAULTS = 4 * len(Fault)
 """Load goes on past the last request until each kind of fault has hit one, but not for ever."""
 _MOST_FLAWS_SHOWN = 5
@@ -49,9 +45,6 @@ class Ordeal:
     strikes: list[Strike] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
     duration_s: float = 0
-
-    def deaths(self) -> int:
-        return sum(strike.fault is not Fault.DRAIN for strike in self.strikes)
 
     def missed_faults(self) -> list[Fault]:
         return [f for f in Fault if not any(s.fault is f and s.moved_requests for s in self.strikes)]
@@ -98,21 +91,15 @@ async def run_chaos(
     async with controlling(baton) as control:
         ordeal = Ordeal(await _undisturbed(control, probes) if deterministic else None)
         load = _load(ordeal, probes, random, requests)
-        deaths_at_start: list[int] = []
 
         async def client() -> None:
             for probe, hang_up_s in load:
-                deaths_at_start.append(deaths := ordeal.deaths())
                 ordeal.replies.append(await ask(control.http, Reply(probe), hang_up_s))
-                deaths_at_start.remove(deaths)
-
-        def may_strike() -> bool:
-            return all(ordeal.deaths() - deaths < _MOST_DEATHS for deaths in deaths_at_start)
 
         start_s = time.monotonic()
         clients = asyncio.gather(*(client() for _ in range(_CLIENTS)))
         try:
-            await _do_harm(control, ordeal, clients, may_strike, Random(f"faults {seed}"))
+            await _do_harm(control, ordeal, clients, Random(f"faults {seed}"))
             await clients
         finally:
             clients.cancel()
@@ -146,14 +133,11 @@ async def _do_harm(
     control: Control,
     ordeal: Ordeal,
     clients: asyncio.Future[list[None]],
-    may_strike: Callable[[], bool],
     random: Random,
 ) -> None:
     struck: Counter[tuple[Fault, str]] = Counter()
     for fault in cycle(Fault):
         await asyncio.wait([clients], timeout=_CALM_S * random.uniform(0.5, 1.5))
-        while not may_strike():
-            await asyncio.sleep(_POLL_S)
         if clients.done():
             return
         workers = [worker for worker in (await control.workers()).values() if worker["state"] == "ready"]

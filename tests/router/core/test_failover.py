@@ -209,6 +209,15 @@ def test_a_stream_that_makes_progress_survives_any_number_of_deaths():
     assert served(transcript).migrations == 5
 
 
+def test_a_worker_that_freezes_costs_a_request_no_retries():
+    cluster = Cluster("decode-0", max_retries=0)
+    transcript = cluster.submit(record())
+    cluster.run_until(lambda: transcript.tokens)
+    cluster.nodes["decode-0"].frozen_until_s = cluster.timeline.now + 5
+    cluster.finish_exactly(transcript)
+    assert served(transcript).migrations == 1
+
+
 def test_a_request_that_no_worker_can_hold_ends_with_an_error():
     cluster = Cluster("prefill-0", spec("decode-0", kv_tokens=64))
     transcript = cluster.submit(record(60, 20))
