@@ -173,10 +173,9 @@ class Lifecycle:
         if verdict is Verdict.INVALID:
             self.end(request, Outcome.FAILED, now, f"{placement.worker.id} cannot hold this request")
             return
-        if verdict is Verdict.FULL:
-            # A worker that has emptied since would send no further report to clear this.
-            if placement.worker.load.kv_used:
-                placement.worker.full_queues.add(request.rank.offline)
+        # A worker that has emptied since would send no further report to clear this.
+        if verdict is Verdict.FULL and placement.worker.load.kv_used:
+            placement.worker.full_queues.add(request.rank.offline)
         if not request.was_seated:
             self.wait_or_refuse(request, now)
         if verdict is Verdict.FULL and not request.has_ended:
