@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -9,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from router.backend import Backend, Ended, Outcome
 from router.gateway.answers import Answer, error_event
 from router.gateway.errors import ApiError, error_of
+from router.gateway.server import WRITE_CHUNK
 from router.text import TextAssembler
 from workers.request import Record
 
@@ -96,8 +98,12 @@ class StreamReply(Reply):
         self._unsent = bytearray()
         self._opened = False
         self._dropped = False
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._write_chunk: Callable[[bytes], bool] | None = None
+        """Set while `_respond` has nothing in hand that a write could overtake."""
 
     def _on_text(self, text: str) -> None:
+        was_flushed = not self._unsent
         if not self._opened:
             self._opened = True
             self._unsent += self._answer.first_event(text, self._text.tokens).encode()
@@ -105,11 +111,21 @@ class StreamReply(Reply):
             self._unsent += self._answer.next_event(text, self._text.tokens).encode()
         else:
             return
-        self._news.set()
+        if was_flushed:
+            # Not at once: a router that is behind has more tokens in this turn, and they share the write.
+            self._call_soon(self._flush)
         if len(self._unsent) > self._max_unsent_bytes:
             self._dropped = True
             self._unsent.clear()
             self._end(Outcome.CANCELLED)
+
+    def _flush(self) -> None:
+        if not self._unsent:
+            return
+        if self._write_chunk and self._write_chunk(bytes(self._unsent)):
+            self._unsent.clear()
+        else:
+            self._news.set()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The status waits for the first token, so that a late refusal is not dressed as a 200.
@@ -121,7 +137,9 @@ class StreamReply(Reply):
         while self._ended is None:
             self._news.clear()
             await send({"type": "http.response.body", "body": self._take_unsent(), "more_body": True})
+            self._write_chunk = scope["state"][WRITE_CHUNK]
             await self._news.wait()
+            self._write_chunk = None
         ending = self._ending(self._ended)
         await send({"type": "http.response.body", "body": self._take_unsent() + ending.encode()})
 

@@ -2,14 +2,18 @@
 
 import asyncio
 import math
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from router.gateway.settings import GatewaySettings
 
 MAX_HEAD_BYTES = 64 * 1024
+WRITE_CHUNK = "baton.write_chunk"
+"""The key of a function in the ASGI scope's state. It adds to a streamed response that has begun, without
+waking the response's task and all the middleware above it, and returns False if the client is not ready."""
 
 
 class _Connection(HttpToolsProtocol):
@@ -47,6 +51,7 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
+        self.scope["state"][WRITE_CHUNK] = partial(_write_chunk, self.cycle)
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -69,6 +74,13 @@ class _Connection(HttpToolsProtocol):
     def _close_unless_answering(self) -> None:
         if self.cycle is None or self.cycle.more_body or self.cycle.response_complete:
             self.transport.close()
+
+
+def _write_chunk(cycle: RequestResponseCycle, data: bytes) -> bool:
+    if cycle.flow.write_paused or cycle.disconnected or not cycle.chunked_encoding:
+        return False
+    cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+    return True
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

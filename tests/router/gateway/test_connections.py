@@ -1,7 +1,9 @@
 """Clients that hang up, stall or send too much."""
 
 import copy
+import http.client
 import itertools
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -131,3 +133,18 @@ def test_others_are_served_while_a_large_prompt_is_tokenized(vocabulary):
         assert large.result().status_code == 200
     assert threads[5000].startswith("intake")
     assert not threads[1].startswith("intake")
+
+
+def test_a_reader_that_stalls_and_returns_gets_every_token_in_order(gateway, vocabulary):
+    tokens = [token for token in range(1000, 3000) if vocabulary.token_bytes[token].strip().isalpha()]
+    gateway.backend.tokens, gateway.backend.outcome = tokens, None
+    expected = [vocabulary.token_bytes[token].decode() for token in tokens]
+    with gateway.connect(raw_completion(stream=True)) as connection:
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        time.sleep(0.05)
+        lines = (line for line in response if line.strip())
+        texts = [json.loads(line[6:])["choices"][0]["text"] for line in itertools.islice(lines, len(tokens))]
+        response.close()
+    assert texts == expected
+    assert gateway.outcome() is Outcome.CANCELLED
