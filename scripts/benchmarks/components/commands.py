@@ -1,0 +1,55 @@
+"""The subcommands. Each prints one Markdown table."""
+
+import sys
+
+from cluster.models import DEFAULT_MODEL, pull
+from scripts.benchmarks import options
+from scripts.benchmarks.components import gateway as gateway_benchmark
+from scripts.benchmarks.components import handoff as handoff_benchmark
+from scripts.benchmarks.components import mooncake as mooncake_benchmark
+from scripts.benchmarks.components import scheduler as scheduler_benchmark
+from scripts.benchmarks.components import step as step_benchmark
+from scripts.benchmarks.traces import TRACES, TraceMissingError
+from workers.engine.inspection import inspect_model
+
+
+def scheduler() -> None:
+    """The scheduler's time per step with 128 requests running and 1,000 waiting, for each policy."""
+    print(scheduler_benchmark.measure().markdown(), flush=True)
+
+
+def step(model: options.Model = DEFAULT_MODEL) -> None:
+    """The share of a decode step of 8 streams that is spent outside llama.cpp."""
+    print(step_benchmark.measure(inspect_model(pull(model))).markdown(), flush=True)
+
+
+def handoff(model: options.Model = DEFAULT_MODEL) -> None:
+    """The time from the last chunk of a 2,048-token prompt to decoding on another worker."""
+    print(handoff_benchmark.measure(inspect_model(pull(model))).markdown(), flush=True)
+
+
+def gateway() -> None:
+    """The router's and gateway's CPU time per streamed token, at 50 and 500 streams."""
+    print(gateway_benchmark.measure().markdown(), flush=True)
+
+
+def mooncake(folder: options.Traces = None) -> None:
+    """Cache hits on the Mooncake trace in a simulated cluster, against one shared cache."""
+    try:
+        entries = TRACES["mooncake"].read(folder)
+    except TraceMissingError as reason:
+        print(f"Skipping mooncake. {reason}", file=sys.stderr)
+    else:
+        print(mooncake_benchmark.measure(entries).markdown(), flush=True)
+
+
+def components(folder: options.Traces = None, model: options.Model = DEFAULT_MODEL) -> None:
+    """Run scheduler, step, handoff, gateway and mooncake. They save nothing; keep the machine idle."""
+    scheduler()
+    step(model)
+    handoff(model)
+    gateway()
+    mooncake(folder)
+
+
+COMMANDS = (components, scheduler, step, handoff, gateway, mooncake)

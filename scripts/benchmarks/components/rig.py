@@ -1,0 +1,67 @@
+"""The real router and worker processes, on loopback and without Ray."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from router.gateway.settings import GatewaySettings
+from router.gateway.vocabulary import Vocabulary
+from router.server import RouterServer, RouterSpec
+from router.settings import RouterSettings
+from scripts.benchmarks.components.children import Child, Runnable, child
+from scripts.benchmarks.errors import BenchmarkError
+from scripts.benchmarks.processes import START_TIMEOUT_S
+from scripts.benchmarks.stream import HOST
+from workers.model import ModelInfo
+from workers.process import WorkerSpec
+from workers.settings import EngineSettings, Role, WorkerSettings
+from workers.wire.keys import ClusterKeys
+
+
+class _Router(RouterServer):
+    def addresses(self) -> tuple[int, str]:
+        return self.http_port, self.endpoint
+
+    def ready_workers(self) -> int:
+        return sum(worker.state == "ready" for worker in self.status().workers)
+
+
+@dataclass(frozen=True, slots=True)
+class Rig:
+    spec: RouterSpec
+    router: Child[_Router]
+    http_port: int
+    endpoint: str
+
+    def worker_spec(self, role: Role, settings: WorkerSettings, index: int = 0) -> WorkerSpec:
+        return WorkerSpec(
+            f"{role}-{index}", role, self.spec.model, settings, EngineSettings(), self.spec.keys
+        )
+
+    def wait_for(self, workers: int, hosts: Sequence[Child[Runnable]]) -> None:
+        """Until that many workers have joined. Raises if one of the processes that host them dies."""
+        deadline_s = time.monotonic() + START_TIMEOUT_S
+        while self.router.ask(_Router.ready_workers) < workers:
+            if time.monotonic() > deadline_s:
+                raise BenchmarkError(f"The workers had not joined after {START_TIMEOUT_S} s.")
+            for host in hosts:
+                host.ask(bool)
+            time.sleep(0.1)
+
+
+@contextmanager
+def router_on(
+    core: int, model: ModelInfo, settings: RouterSettings, vocabulary: Vocabulary | None = None
+) -> Iterator[Rig]:
+    keys = ClusterKeys.generate()
+    spec = RouterSpec(
+        model, model.path.stem, model.context_tokens, settings, GatewaySettings(), keys, HOST, 0
+    )
+    with child(partial(_Router, spec, _leave_alone, vocabulary), core) as router:
+        yield Rig(spec, router, *router.ask(_Router.addresses))
+
+
+def _leave_alone(worker_id: str) -> None:
+    """Nothing restarts a worker here. Its requests fail, and the benchmark with them."""

@@ -1,0 +1,93 @@
+"""The share of a decode step that a worker spends outside llama.cpp, with 8 streams.
+
+A real worker with one thread has a core to itself. The router and an HTTP client are on another. A step lasts
+from the start of one forward pass to the start of the next, so it holds the whole loop: sockets, scheduling,
+batch building, sampling, reports and status lines. Only the call that computes the batch counts as llama.cpp.
+Contexts are short, which makes the steps cheap and the share large.
+
+The share is taken on the wall clock, and on the CPU clock, which adds the worker's other threads. The larger
+of the two is held against the target. Both are ratios of sums, so a rare slow step counts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from random import Random
+
+from router.settings import RouterSettings
+from scripts.benchmarks.components.children import child, pinned, two_cores
+from scripts.benchmarks.components.rig import router_on
+from scripts.benchmarks.components.streams import open_streams
+from scripts.benchmarks.components.table import Row, Table, Target
+from scripts.benchmarks.components.timed_worker import Pass, TimedWorker
+from scripts.benchmarks.errors import BenchmarkError
+from scripts.benchmarks.workloads import text, word_tokens
+from workers.model import ModelInfo
+from workers.settings import Role, WorkerSettings
+
+STREAMS = 8
+_PROMPT_TOKENS = 16
+_TOKENS = 80
+_MAX_TOKENS = 1024
+_TARGET_SHARE = 0.05
+_SAMPLINGS: Mapping[str, Mapping[str, object]] = {"greedy": {"temperature": 0}, "default": {}}
+
+
+@dataclass(frozen=True, slots=True)
+class Overhead:
+    steps: int
+    step_s: float
+    wall_share: float
+    cpu_share: float
+
+
+def overhead(passes: Sequence[Pass]) -> Overhead:
+    """Over the passes that decode all the streams and are followed by another such."""
+
+    def is_full(each: Pass) -> bool:
+        return len(each.chunks) == STREAMS and not any(chunk.is_prompt for chunk in each.chunks)
+
+    steps = [
+        (this, following) for this, following in pairwise(passes) if is_full(this) and is_full(following)
+    ]
+    if not steps:
+        raise BenchmarkError(f"The worker never decoded {STREAMS} streams at once.")
+    wall_s = sum(following.started_s - this.started_s for this, following in steps)
+    cpu_s = sum(following.started_cpu_s - this.started_cpu_s for this, following in steps)
+    return Overhead(
+        steps=len(steps),
+        step_s=wall_s / len(steps),
+        wall_share=1 - sum(this.llama_s for this, _ in steps) / wall_s,
+        cpu_share=1 - sum(this.llama_cpu_s for this, _ in steps) / cpu_s,
+    )
+
+
+def measure(model: ModelInfo) -> Table:
+    router_core, worker_core = two_cores()
+    words, random = word_tokens(model.path), Random("step")
+    rows = []
+    with pinned(router_core), router_on(router_core, model, RouterSettings()) as rig:
+        spec = rig.worker_spec(Role.DECODE, WorkerSettings(threads=1))
+        with child(partial(TimedWorker, spec, rig.endpoint), worker_core) as worker:
+            rig.wait_for(1, [worker])
+            for name, sampling in _SAMPLINGS.items():
+                requests = [
+                    {"prompt": text(words, random, _PROMPT_TOKENS), "max_tokens": _MAX_TOKENS, **sampling}
+                    for _ in range(STREAMS)
+                ]
+                with open_streams(rig.http_port, requests) as streams:
+                    streams.read_until_each_has(1)
+                    worker.ask(TimedWorker.take_passes)
+                    streams.read_until_each_has(_TOKENS)
+                    rows.append(_row(name, overhead(worker.ask(TimedWorker.take_passes))))
+    header = ["Sampling", "Steps", "Mean step", "Outside, wall clock", "Outside, CPU clock"]
+    return Table(f"Outside llama.cpp in a decode step of {STREAMS} streams", header, rows, [model.path.name])
+
+
+def _row(name: str, found: Overhead) -> Row:
+    shares = (found.wall_share, found.cpu_share)
+    return Row(
+        [name, str(found.steps), f"{found.step_s * 1000:.1f} ms", *(f"{share:.1%}" for share in shares)],
+        Target(f"at most {_TARGET_SHARE:.0%}", max(shares) <= _TARGET_SHARE),
+    )
