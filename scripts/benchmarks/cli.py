@@ -6,7 +6,9 @@ import sys
 import typer
 
 from scripts.benchmarks import commands
+from scripts.benchmarks.components.commands import COMMANDS as COMPONENT_COMMANDS
 from scripts.benchmarks.errors import BenchmarkError
+from scripts.benchmarks.reliability import commands as reliability
 from workers.model import ModelError
 
 app = typer.Typer(
@@ -21,10 +23,15 @@ for command in (
     commands.traces,
     commands.offline,
     commands.policies,
+    reliability.chaos,
+    reliability.pauses,
+    reliability.memory,
+    reliability.deterministic,
     commands.run,
     commands.report,
     commands.forget,
     commands.build_peer,
+    *COMPONENT_COMMANDS,
 ):
     app.command()(command)
 
