@@ -83,6 +83,8 @@ class Worker:
                 pass  # It has ended here, and the router is about to hear so.
             case wire.Cancel(key):
                 self._end(self.jobs[key])
+            case wire.MarkSpare(key):
+                self.jobs[key].is_spare = True
             case wire.TakeOver(key, output):
                 job = self.jobs[key]
                 if self._reservations.pop(job, None):

@@ -27,7 +27,7 @@ class RouterCore:
         self._is_auto = settings.disaggregate is Disaggregate.AUTO
         self.policy: RoutingPolicy = Auto() if self._is_auto else Always()
         self.members = Membership(model_fingerprint, settings.heartbeat_timeout_s, port)
-        self._dispatcher = Dispatcher(port)
+        self._dispatcher = Dispatcher(port, marks_spares=self._is_auto)
         self._lifecycle = Lifecycle(settings, self._dispatcher, port)
         self.requests = self._lifecycle.requests
         self._queue = self._lifecycle.queue

@@ -9,8 +9,10 @@ from workers.wire import messages as wire
 
 
 class Dispatcher:
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: Port, *, marks_spares: bool) -> None:
+        """Spare copies make sense only if a prompt may be computed wherever its prefix is."""
         self._port = port
+        self._marks_spares = marks_spares
 
     def place(self, request: Request, route: Route, now: float) -> None:
         request.holder = self._open(request, route.prefill, now)
@@ -40,6 +42,7 @@ class Dispatcher:
             self._port.send(holder.worker.incarnation, command)
         else:
             self._start(holder, destination)
+        self._choose_spare(holder, target)
 
     def move(self, request: Request, worker: WorkerView, now: float, *, after_prompt: bool = False) -> None:
         """Go on elsewhere, with as much of the KV as can be kept."""
@@ -50,6 +53,8 @@ class Dispatcher:
         elif target is None and (after_prompt or holder.has_begun):
             self.reserve(request, worker, now, after_prompt=after_prompt)
         else:
+            self._mark_spare(holder)
+            self._mark_spare(target)
             self.withdraw(request)
             self.place(request, Route(worker, worker), now)
 
@@ -58,12 +63,16 @@ class Dispatcher:
         target = request.target
         assert target
         target.computed = max(target.cached_tokens, target.worker.expected_hit(request))
+        target.is_spare = False
+        self._mark_spare(request.holder)
         self.promote(request)
         self._port.send(target.worker.incarnation, wire.TakeOver(target.key, tuple(request.output)))
 
     def promote(self, request: Request) -> None:
         self.close(request.holder)
         request.holder, request.target = request.target, None
+        if request.holder and request.holder.is_spare:
+            self._mark_spare(request.holder)
 
     def drop_target(self, request: Request) -> bool:
         """False if the holder cannot go on without it."""
@@ -84,6 +93,23 @@ class Dispatcher:
         worker.remove(placement)
         if placement.known_tokens and not has_ended and worker.state is not State.LOST:
             self._port.send(worker.incarnation, wire.Cancel(placement.key))
+
+    def _choose_spare(self, holder: Placement, target: Placement) -> None:
+        """The cache that reaches further back keeps the KV, which makes all of them evict like one."""
+        request = holder.request
+        has_prompt = holder.is_decoding or request.hands_off_after_prompt
+        if holder.is_spare or (
+            has_prompt and holder.worker.retention.since_s <= target.worker.retention.since_s
+        ):
+            # Its worker hears of it once the KV has arrived.
+            target.is_spare = self._marks_spares
+        else:
+            self._mark_spare(holder)
+
+    def _mark_spare(self, placement: Placement | None) -> None:
+        if self._marks_spares and placement and placement.known_tokens:
+            placement.is_spare = True
+            self._port.send(placement.worker.incarnation, wire.MarkSpare(placement.key))
 
     def _open(self, request: Request, worker: WorkerView, now: float) -> Placement:
         request.attempts += 1

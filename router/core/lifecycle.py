@@ -126,7 +126,7 @@ class Lifecycle:
                 wait_s, request.decode_worker = now - request.last_token_s, holder.worker.id
             else:
                 wait_s, request.prefill_worker = now - request.arrival_s, holder.worker.id
-                request.first_token_s, request.cached_tokens = now, holder.cached_tokens
+                request.first_token_s = now
             request.last_token_s = now
             if finish_reason:
                 self._dispatcher.close(placement, has_ended=True)
@@ -149,7 +149,8 @@ class Lifecycle:
                     self._dispatcher.direct_to_target(request)
             case wire.Began(_, cached_tokens):
                 if request.began_s is None:
-                    request.began_s = now
+                    # Only the first beginning counts: after a move, a prompt may find its own KV cached.
+                    request.began_s, request.cached_tokens = now, cached_tokens
                 if not placement.has_begun:
                     placement.has_begun, placement.cached_tokens = True, cached_tokens
             case wire.Progressed(_, computed):

@@ -29,6 +29,8 @@ class Placement:
     is_decoding: bool = False
     is_leaving: bool = False
     """It has been given a destination, and cannot be taken back."""
+    is_spare: bool = False
+    """What it leaves in its worker's cache is kept on another worker too."""
     cached_tokens: int = 0
 
     @property

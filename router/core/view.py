@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from router.backend import WorkerStatus
 from router.core.request import Placement, Request
+from router.core.retention import Retention
 from workers.request import Key
 from workers.scheduling.blocks import BLOCK_TOKENS, count_known, reusable_blocks
 from workers.settings import Role
@@ -56,6 +57,7 @@ class WorkerView:
         self.placements: dict[Key, Placement] = {}
         self.cached_blocks = set(joined.blocks)
         self.promised_blocks: dict[int, Placement] = {}
+        self.retention = Retention(joined.profile.kv_total)
         self.unanswered_pings = 0
         self.full_queues: set[bool] = set()
         """By `offline`: the queues that have refused a request, and have not shrunk since."""
@@ -76,6 +78,8 @@ class WorkerView:
 
     def remove(self, placement: Placement) -> None:
         del self.placements[placement.key]
+        if placement.has_begun and not placement.is_spare:
+            self.retention.add(placement.request.length - placement.cached_tokens, placement.placed_s)
         for block in placement.request.hashes:
             if self.promised_blocks.get(block) is placement:
                 del self.promised_blocks[block]

@@ -50,6 +50,8 @@ class Job:
     """Positions that the ledger has promised it, shared ones included."""
     computed: int = field(default=0, init=False)
     """Positions whose KV the engine holds."""
+    is_spare: bool = field(default=False, init=False)
+    """What it leaves in the cache is cached on another worker too."""
     parked: Parked | None = field(default=None, init=False)
     unreported_hit: int | None = field(default=None, init=False)
     """Cached tokens, from when it is seated until its first chunk."""

@@ -111,7 +111,7 @@ class Ledger:
         in_blocks = len(job.holding.blocks) * BLOCK_TOKENS
         self._granted_outside_blocks -= job.granted - in_blocks
         self._written_outside_blocks -= job.computed - in_blocks
-        self.cache.retire(job.holding)
+        self.cache.retire(job.holding, is_spare=job.is_spare)
         del self.seated[job]
         job.holding, job.granted, job.computed = None, 0, 0
 

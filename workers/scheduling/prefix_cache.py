@@ -67,8 +67,8 @@ class PrefixCache:
         self.block_count += 1
         self._pin(block, holding)
 
-    def retire(self, holding: Holding) -> None:
-        """Keep a holding's full blocks as evictable cache."""
+    def retire(self, holding: Holding, *, is_spare: bool = False) -> None:
+        """Keep a holding's full blocks as evictable cache. A spare one is the first to go."""
         for block in holding.blocks:
             block.pins -= 1
             self.pinned_count -= block.pins == 0
@@ -78,6 +78,7 @@ class PrefixCache:
         self._ops.append(Trim(holding.sequence_id, len(holding.blocks) * BLOCK_TOKENS))
         if holding.blocks:
             self._retired[holding.blocks[-1]] = holding
+            self._retired.move_to_end(holding.blocks[-1], last=not is_spare)
         else:
             self._free_ids.append(holding.sequence_id)
 

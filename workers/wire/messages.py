@@ -66,6 +66,13 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
+class MarkSpare:
+    """Another worker keeps this request's KV as cache, so the copy here is the first to be evicted."""
+
+    key: Key
+
+
+@dataclass(frozen=True, slots=True)
 class Renew:
     """Extend these reservations' leases."""
 
@@ -89,7 +96,7 @@ class Ping:
     pass
 
 
-Command: TypeAlias = Start | Reserve | HandOff | TakeOver | Cancel | Renew | SetOverloaded
+Command: TypeAlias = Start | Reserve | HandOff | TakeOver | Cancel | MarkSpare | Renew | SetOverloaded
 
 # From a worker to the router.
 
