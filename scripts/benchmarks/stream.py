@@ -17,7 +17,7 @@ from scripts.benchmarks.workloads import Request
 HOST = "127.0.0.1"
 
 # Spelled out because the servers' defaults differ.
-GREEDY = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+GREEDY = {"temperature": 0, "top_p": 1, "top_k": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 @dataclass(slots=True)
