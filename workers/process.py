@@ -53,6 +53,7 @@ def load_engine(spec: WorkerSpec) -> tuple[Engine, StepCosts]:
         slots=settings.slots,
         threads=settings.threads or 1,
         max_batch_tokens=settings.max_batch_tokens,
+        gpu_layers=settings.gpu_layers,
     )
     return engine, calibrate(engine)
 

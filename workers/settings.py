@@ -69,6 +69,8 @@ class SchedulerSettings(Section):
 class WorkerSettings(SchedulerSettings):
     threads: int | None = Field(None, ge=1)
     """Default: a fair share of the cores that the process may use."""
+    gpu_layers: int = Field(0, ge=-1)
+    """Layers that run on the machine's GPUs, and -1 for all. It needs an engine built for them."""
     log_interval_steps: int = Field(40, ge=0)
     """Steps between `Decode batch` status lines. Zero logs every step."""
     lease_s: float = Field(10, ge=3)

@@ -66,6 +66,15 @@ class Settings(BaseSettings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _is_deterministic_only_on_cpus(self) -> Self:
+        for role, pool in self.pools.items():
+            if pool.gpu_layers and self.engine.deterministic:
+                raise ValueError(
+                    f"engine.deterministic holds only on CPUs, but {role}.gpu_layers is {pool.gpu_layers}"
+                )
+        return self
+
     @property
     def pools(self) -> dict[Role, PoolSettings]:
         """The roles that have workers."""

@@ -188,3 +188,7 @@ def test_the_manual_is_in_step(load):
     page = settings_table.PAGE.read_text(encoding="utf-8")
     assert page == settings_table.updated(page), "Run: python -m scripts.settings_table"
     assert load(page.split("```yaml")[1].split("```")[0]).decode.replicas == 2
+
+
+def test_deterministic_mode_is_refused_on_a_gpu(load):
+    assert "decode.gpu_layers is -1" in refusal(load, "engine: {deterministic: true}", "decode.gpu_layers=-1")

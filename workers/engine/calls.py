@@ -8,6 +8,11 @@ TILE_TOKENS = 64
 """The CPU's tiled attention kernel runs only for calls of at least this many tokens."""
 
 
+def one_call(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """For a GPU, where a call's fixed cost outweighs the cells that its tokens walk in vain."""
+    yield list(chunks)
+
+
 def fast_calls(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
     """Give each long chunk its own call, and let the short ones share.
 

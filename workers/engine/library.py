@@ -6,6 +6,10 @@ from collections import deque
 
 import llama_cpp
 
+from workers.model import ModelError
+
+_NO_DEVICES = ctypes.c_void_p()
+"""A list that holds only its terminator."""
 _GGML_LOG_LEVEL_ERROR = 4
 _errors: deque[str] = deque(maxlen=3)
 
@@ -20,9 +24,24 @@ _log_callback = llama_cpp.llama_log_callback(_keep_errors)
 
 
 @functools.cache
-def initialize() -> None:
+def _initialize() -> None:
     llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
+
+
+def model_parameters(gpu_layers: int) -> llama_cpp.llama_model_params:
+    _initialize()
+    parameters = llama_cpp.llama_model_default_params()
+    parameters.n_gpu_layers = gpu_layers
+    if not gpu_layers:
+        # A GPU build would otherwise claim GPU memory all the same, and send large batches there.
+        parameters.devices = ctypes.addressof(_NO_DEVICES)
+    elif not llama_cpp.llama_supports_gpu_offload():
+        raise ModelError(
+            f"gpu_layers is {gpu_layers}, but the engine finds no GPU. Either it was built without GPU "
+            "support (see docs/models.md), or no device is visible to it."
+        )
+    return parameters
 
 
 def last_error() -> str:

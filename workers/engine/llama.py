@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from workers.engine import library
-from workers.engine.calls import TILE_TOKENS, exact_calls, fast_calls
+from workers.engine.calls import TILE_TOKENS, exact_calls, fast_calls, one_call
 from workers.engine.interface import Bytes, Chunk, EngineError, Layout, Logits
 from workers.model import ModelError, ModelInfo
 from workers.settings import EngineSettings
@@ -28,8 +28,8 @@ class LlamaEngine:
         slots: int,
         threads: int,
         max_batch_tokens: int = _MICROBATCH_TOKENS,
+        gpu_layers: int = 0,
     ) -> None:
-        library.initialize()
         shared = not settings.deterministic
         self.layout = Layout(
             shared=shared,
@@ -41,14 +41,15 @@ class LlamaEngine:
         )
         layout_name = "shared" if shared else f"private-{slots}"
         self.fingerprint = f"{model.fingerprint}/{settings.kv_type}/{layout_name}/{llama_cpp.__version__}"
-        self._split_calls = exact_calls if settings.deterministic else fast_calls
 
-        model_parameters = llama_cpp.llama_model_default_params()
-        model_parameters.n_gpu_layers = 0
-        loaded = llama_cpp.llama_model_load_from_file(bytes(model.path), model_parameters)
+        loaded = llama_cpp.llama_model_load_from_file(bytes(model.path), library.model_parameters(gpu_layers))
         if not loaded:
             raise ModelError(f"cannot load {model.path}: {library.last_error()}")
         self._model = loaded
+        has_cpu_layers = 0 <= gpu_layers <= llama_cpp.llama_model_n_layer(loaded)
+        self._split_calls = (
+            exact_calls if settings.deterministic else fast_calls if has_cpu_layers else one_call
+        )
 
         parameters = llama_cpp.llama_context_default_params()
         # llama.cpp caps a batch at the context's size, and wants room for one output per sequence id.

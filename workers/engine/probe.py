@@ -61,11 +61,9 @@ def _parts(path: Path) -> list[Path]:
 
 
 def _load(path: Path) -> llama_cpp.llama_model_p:
-    library.initialize()
-    parameters = llama_cpp.llama_model_default_params()
+    parameters = library.model_parameters(gpu_layers=0)
     parameters.no_alloc = True
     parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
-    parameters.n_gpu_layers = 0
     model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(
         os.fsencode(path), parameters
     )

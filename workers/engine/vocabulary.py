@@ -21,8 +21,7 @@ class Vocabulary:
     """Read-only once loaded, so any thread may use it."""
 
     def __init__(self, path: Path) -> None:
-        library.initialize()
-        parameters = llama_cpp.llama_model_default_params()
+        parameters = library.model_parameters(gpu_layers=0)
         parameters.vocab_only = True
         model = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
         if not model:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.gpu import needs_gpu
 from tests.workers.scheduling.rig import text
 from workers.engine.fake import FakeEngine
 from workers.engine.interface import Chunk, EngineError, Layout
@@ -15,13 +16,14 @@ TOKENS = text(CELLS + 1, seed=1)
 both_layouts = pytest.mark.parametrize("shared", [True, False], ids=["shared", "private"])
 
 
-@pytest.fixture(params=["fake", "llama"])
+@pytest.fixture(params=["fake", "llama", pytest.param("gpu", marks=needs_gpu)])
 def create(request, open_engine):
     def create(shared=True):
         cells = CELLS if shared else CELLS * SLOTS
         if request.param == "fake":
             return FakeEngine(Layout(shared, cells, 255 if shared else SLOTS, 8, 64, aligned=not shared))
-        return open_engine(deterministic=not shared, kv_tokens=cells, slots=SLOTS)
+        gpu_layers = -1 if request.param == "gpu" else 0
+        return open_engine(deterministic=not shared, kv_tokens=cells, slots=SLOTS, gpu_layers=gpu_layers)
 
     return create
 

@@ -3,6 +3,7 @@ from dataclasses import astuple, replace
 import numpy as np
 import pytest
 
+from tests.gpu import HAS_GPU
 from tests.workers.scheduling.rig import NORMAL, OFFLINE, Rig, text
 from workers.engine.calibration import calibrate
 from workers.engine.interface import Chunk, EngineError
@@ -79,6 +80,13 @@ def test_fingerprints_are_equal_where_kv_can_move(open_engine, tiny_model):
 def test_a_model_that_cannot_be_loaded_is_named(open_engine, tiny_model, tmp_path):
     with pytest.raises(ModelError, match=r"cannot load .*gone\.gguf"):
         open_engine(replace(tiny_model, path=tmp_path / "gone.gguf"))
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs an engine that finds no GPU")
+@pytest.mark.parametrize("gpu_layers", [-1, 1])
+def test_asking_for_a_missing_gpu_is_an_error_and_not_a_cpu_run(open_engine, gpu_layers):
+    with pytest.raises(ModelError, match=f"gpu_layers is {gpu_layers}, but the engine finds no GPU"):
+        open_engine(gpu_layers=gpu_layers)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -1,0 +1,5 @@
+import llama_cpp
+import pytest
+
+HAS_GPU = llama_cpp.llama_supports_gpu_offload()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU, and an engine built for it")
