@@ -56,6 +56,7 @@ class Worker:
         self._clock = clock
         self._lease_s = settings.lease_s
         self._max_batch_tokens = settings.max_batch_tokens
+        self._preempts_offline = settings.preempt_offline
         self._window_bytes = settings.handoff_window_mib << 20
         self._reservations: dict[Job, _Reservation] = {}
         self._tokens: list[wire.Token] = []
@@ -153,6 +154,7 @@ class Worker:
             window_bytes=self._window_bytes,
             caches_prefixes=ledger.caching,
             aligned=engine.layout.aligned,
+            preempts_offline=self._preempts_offline,
         )
 
     def join(self, profile: wire.Profile) -> wire.Joined:
@@ -209,7 +211,7 @@ class Worker:
         if is_accepted := verdict in (Verdict.SEATED, Verdict.QUEUED):
             self.jobs[job.key] = job
         if verdict is not Verdict.SEATED:
-            self._events.append(wire.Submitted(job.key, verdict))
+            self._events.append(wire.Submitted(job.key, verdict, self.scheduler.queue.awaits_prefix(job)))
         self._take_notices()
         return is_accepted
 

@@ -79,8 +79,10 @@ class Forecast:
     def has_cells_for(self, request: Request, hit: int) -> bool:
         load = self.worker.load
         unseated = sum(p.remaining for p in self.staying if not p.is_seated)
-        # Cells that offline work holds are there for the taking.
-        used = min(load.kv_used, sum(p.request.length for p in self.staying if p.is_seated))
+        used = load.kv_used
+        if self.worker.profile.preempts_offline:
+            # Cells that offline work holds are there for the taking.
+            used = min(used, sum(p.request.length for p in self.staying if p.is_seated))
         return used + unseated + request.length - hit <= self.worker.profile.kv_total
 
     def _step_s(self, streams: list[Placement]) -> float:

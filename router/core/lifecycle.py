@@ -137,7 +137,7 @@ class Lifecycle:
     def take_event(self, placement: Placement, event: wire.Event, now: float) -> None:
         request, placement.is_answered = placement.request, True
         match event:
-            case wire.Submitted(_, verdict):
+            case wire.Submitted(_, verdict, awaits_prefix) if not awaits_prefix:
                 self._take_verdict(placement, verdict, now)
             case wire.Seated(_, cached_tokens) if not placement.is_seated:
                 placement.is_seated = request.was_seated = True

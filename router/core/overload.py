@@ -7,7 +7,7 @@ from router.core.request import Request
 
 _TARGET_BASE_S = 1.0
 _TARGET_SLOWDOWN = 1.5
-"""Without `slo_ms`, a first token is due after the base plus this many times the prompt's own cost."""
+"""A first token is due after the base plus this many times the prompt's own cost."""
 _LATE_PER_WORKER = 3
 
 
@@ -27,9 +27,9 @@ def is_overloaded(
     late, done_s = 0, now
     for work_s, request, forecast in sorted(pending, key=lambda prompt: prompt[0]):
         done_s += work_s / len(forecasts)
-        target_s = request.record.urgency.slo_s
-        if target_s is None:
-            target_s = _TARGET_BASE_S + _TARGET_SLOWDOWN * forecast.alone_s(0, request.length)
+        usual_s = _TARGET_BASE_S + _TARGET_SLOWDOWN * forecast.alone_s(0, request.length)
+        # One client's impossible deadline must not cost everybody their smooth streams.
+        target_s = max(usual_s, request.record.urgency.slo_s or 0)
         # A request that is resumed after a failure had its first token long ago.
         late += not request.output and done_s > request.arrival_s + target_s
     if was_overloaded:

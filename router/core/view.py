@@ -73,16 +73,28 @@ class WorkerView:
     def add(self, placement: Placement) -> None:
         self.placements[placement.key] = placement
         if self.profile.caches_prefixes:
-            for block in placement.request.hashes:
-                self.promised_blocks.setdefault(block, placement)
+            self._promise(placement)
 
     def remove(self, placement: Placement) -> None:
         del self.placements[placement.key]
         if placement.has_begun and not placement.is_spare:
             self.retention.add(placement.request.length - placement.cached_tokens, placement.placed_s)
+        hashes = placement.request.hashes
+        promised = [block for block in hashes if self.promised_blocks.get(block) is placement]
+        for block in promised:
+            del self.promised_blocks[block]
+        if not self.cached_blocks.issuperset(promised):
+            # Those that were waiting for these blocks will compute them instead.
+            for other in self.placements.values():
+                if other.request.hashes[:1] == hashes[:1]:
+                    self._promise(other)
+
+    def _promise(self, placement: Placement) -> None:
+        """The most urgent request that needs a block computes it, and among equals the first."""
+        rank = placement.request.rank
         for block in placement.request.hashes:
-            if self.promised_blocks.get(block) is placement:
-                del self.promised_blocks[block]
+            if rank < self.promised_blocks.setdefault(block, placement).request.rank:
+                self.promised_blocks[block] = placement
 
     def expected_hit(self, request: Request) -> int:
         """In time that grows with the logarithm of the prompt, not with the cache."""
@@ -97,9 +109,9 @@ class WorkerView:
             return False
         if len(self.placements) < limit:
             return True
-        rank = request.rank
+        rank, preempts = request.rank, self.profile.preempts_offline
         ahead = sum(
-            other.request.rank <= rank or (other.is_seated and not other.request.rank.offline)
+            other.request.rank <= rank or (other.is_seated and not (preempts and other.request.rank.offline))
             for other in self.placements.values()
         )
         return ahead < limit

@@ -58,4 +58,4 @@ def test_the_ledger_refuses_to_overcommit_or_to_book_cells_that_it_never_granted
     with pytest.raises(AssertionError, match="not granted"):
         rig.ledger.advance(job, 21)
     with pytest.raises(AssertionError, match="overcommitted"):
-        rig.ledger.grant(job, 65)
+        rig.ledger.grant({job: 65})

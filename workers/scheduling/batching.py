@@ -1,8 +1,10 @@
 """The batch decision: which tokens run now."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from workers.engine.interface import Layout
@@ -41,10 +43,15 @@ class Budget:
     def left_s(self) -> float:
         return self.target_s - self.spent_s
 
-    def spend(self, job: Job, length: int, seconds: float) -> None:
-        self.work.append(Work(job, job.computed, length, job.is_decoding))
-        self.tokens -= length
+    def spend(self, work: list[Work], tokens: int, seconds: float) -> None:
+        self.work += work
+        self.tokens -= tokens
         self.spent_s += seconds
+
+
+def _online_and_offline(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+    offline = [job for job in jobs if job.rank.offline]
+    return [job for job in jobs if not job.rank.offline] if offline else jobs.copy(), offline
 
 
 class Batcher:
@@ -66,13 +73,15 @@ class Batcher:
         return max(_LEAST_TARGET_S, _TARGET_IN_LONE_STEPS * (self.costs.base_s + self.costs.decode_token_s))
 
     def build(
-        self, running: list[Job], reserved: list[Job], shortest_waiters: Mapping[Job, int], now: float
+        self,
+        streams: list[Job],
+        prompts: list[Job],
+        reserved: list[Job],
+        shortest_waiters: Mapping[Job, int],
+        now: float,
     ) -> list[Work]:
-        streams: tuple[list[Job], list[Job]] = ([], [])
-        prompts: tuple[list[Job], list[Job]] = ([], [])
-        for job in running:
-            (streams if job.is_decoding else prompts)[job.rank.offline].append(job)
-        (online_streams, offline_streams), (online_prompts, offline_prompts) = streams, prompts
+        online_streams, offline_streams = _online_and_offline(streams)
+        online_prompts, offline_prompts = _online_and_offline(prompts)
 
         budget = Budget(self._max_tokens, self.costs.base_s)
         # Leaving a stream out of a step shortens nobody's gap, so only the token limit applies to these.
@@ -88,7 +97,7 @@ class Batcher:
             budget.is_strict, budget.target_s = True, self.target_step_s
             self._add_streams(budget, offline_streams)
             ordered = self._in_order(offline_prompts, shortest_waiters, now)
-            self._add_prompts(budget, ordered, insist=not budget.work)
+            self._add_prompts(budget, ordered, insist=not online_streams)
         return budget.work
 
     def _prompt_target_s(self, budget: Budget) -> float:
@@ -102,11 +111,12 @@ class Batcher:
         if len(jobs) > budget.tokens or budget.target_s < math.inf:
             # The round-robin cursor: whoever has waited longest is next, however the set changes.
             jobs.sort(key=lambda job: (job.rank, job.last_turn))
-        for job in jobs[: budget.tokens]:
-            seconds = self.costs.decode_s(1, job.computed)
-            if seconds > budget.left_s and budget.work:
-                break
-            budget.spend(job, 1, seconds)
+        jobs = jobs[: budget.tokens]
+        if budget.target_s < math.inf:
+            totals_s = list(accumulate(self.costs.decode_s(1, job.computed) for job in jobs))
+            jobs = jobs[: max(bisect_right(totals_s, budget.left_s), not budget.work)]
+        seconds = self.costs.decode_s(len(jobs), sum([job.computed for job in jobs]))
+        budget.spend([Work(job, job.computed, 1, True) for job in jobs], len(jobs), seconds)
 
     def _in_order(self, jobs: list[Job], shortest_waiters: Mapping[Job, int], now: float) -> list[Job]:
         """Most urgent, then shortest. The first class's overdue prompts share every other turn."""
@@ -127,13 +137,14 @@ class Batcher:
             length = self._chunk_length(budget, job, insist=insist and job is jobs[0])
             if length == 0:
                 return
-            budget.spend(job, length, self.costs.chunk_s(job.computed, length))
+            chunk = Work(job, job.computed, length, is_decode=False)
+            budget.spend([chunk], length, self.costs.chunk_s(job.computed, length))
             if length < job.remaining:
                 return
 
     def _chunk_length(self, budget: Budget, job: Job, *, insist: bool) -> int:
         tile, remaining = self._layout.tile_tokens, job.remaining
-        prompt_left = len(job.record.prompt) - job.computed
+        prompt_left = job.prompt_length - job.computed
         is_aligned = self._layout.aligned and prompt_left > 0
         if is_aligned:
             remaining = prompt_left

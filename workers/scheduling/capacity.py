@@ -29,7 +29,8 @@ class MaxUtilization(CapacityPolicy):
 
     def cells(self, job: Job) -> int:
         # A reservation's first step here is for the token that comes with its KV.
-        return min(len(job.tokens) + job.incoming + self._extra_steps, job.most_cells)
+        wanted, most = len(job.tokens) + job.incoming + self._extra_steps, job.most_cells
+        return wanted if wanted < most else most
 
 
 class MaxRequests(MaxUtilization):

@@ -82,6 +82,10 @@ class StepShape:
     tiled: int = 0
     tiled_attended: float = 0
 
+    @property
+    def tokens(self) -> int:
+        return self.decoded + self.short + self.tiled
+
     @classmethod
     def of(cls, chunks: Iterable[tuple[int, int]], tile_tokens: int) -> Self:
         """From each chunk's start and length."""

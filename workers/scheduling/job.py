@@ -44,6 +44,9 @@ class Job:
     tokens: list[int] = field(init=False)
     hashes: list[int] = field(default_factory=list, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
+    prompt_length: int = field(init=False)
+    final_length: int = field(init=False)
+    """Its tokens once it has reached `max_tokens`."""
 
     holding: Holding | None = field(default=None, init=False)
     granted: int = field(default=0, init=False)
@@ -65,6 +68,8 @@ class Job:
 
     def __post_init__(self) -> None:
         self.tokens = [*self.record.prompt, *self.record.output]
+        self.prompt_length = len(self.record.prompt)
+        self.final_length = self.prompt_length + self.record.sampling.max_tokens
 
     def enter(self, stage: Stage) -> None:
         if stage not in _NEXT_STAGES[self.stage]:
@@ -83,15 +88,13 @@ class Job:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.record.prompt)
+        return len(self.tokens) - self.prompt_length
 
     @property
     def is_decoding(self) -> bool:
-        return len(self.tokens) == self.computed + 1 and self.computed >= len(self.record.prompt)
+        return len(self.tokens) == self.computed + 1 and self.computed >= self.prompt_length
 
     @property
     def most_cells(self) -> int:
         """The worst case. The last token is sampled but never computed."""
-        if self.prefill_only:
-            return len(self.tokens)
-        return len(self.record.prompt) + self.record.sampling.max_tokens - 1
+        return len(self.tokens) if self.prefill_only else self.final_length - 1

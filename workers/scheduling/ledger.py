@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from workers.engine.interface import Layout
 from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes, reusable_blocks
@@ -75,7 +75,7 @@ class Ledger:
         job.holding = self.cache.open(prefix)
         job.granted = job.computed = len(prefix) * BLOCK_TOKENS
         self.seated[job] = None
-        self.grant(job, cells)
+        self.grant({job: cells})
         if job.parked and job.parked.end > job.computed:
             missing = job.parked.end - job.computed
             self.make_room(missing)
@@ -83,11 +83,13 @@ class Ledger:
             self.advance(job, missing)
         self.unpark(job)
 
-    def grant(self, job: Job, cells: int) -> None:
-        self._granted_outside_blocks += cells - job.granted
-        job.granted = cells
+    def grant(self, grants: Mapping[Job, int]) -> None:
+        """Set the cells that are promised to each of these jobs."""
+        for job, cells in grants.items():
+            self._granted_outside_blocks += cells - job.granted
+            job.granted = cells
         if self.used > self.total or len(self.seated) > self.slots:
-            raise AssertionError(f"the ledger is overcommitted by {job.key}")
+            raise AssertionError(f"the ledger is overcommitted by {[job.key for job in grants]}")
 
     def make_room(self, cells: int) -> None:
         """Evict enough cache for `cells` granted cells to be written."""

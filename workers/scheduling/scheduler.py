@@ -81,32 +81,36 @@ class Scheduler:
 
     def schedule(self, now: float) -> Plan:
         self._seating.settle()
-        running = [job for job in self.ledger.seated if job.stage is Stage.RUNNING]
+        running, reserved = self._seated_in(Stage.RUNNING), self._seated_in(Stage.DISAGG_INIT)
+        streams, prompts = [], []
         for job in running:
             # Newcomers join the round robin at its back: at its front, enough of them would starve the rest.
             job.last_turn = job.last_turn or next(self._turns)
-            if job.remaining > 1:
+            if job.is_decoding:
+                streams.append(job)
+            else:
                 self._seating.adopt_cached_blocks(job)
-        reserved = [job for job in self.ledger.seated if job.stage is Stage.DISAGG_INIT]
-        work = self.batcher.build(running, reserved, self.queue.shortest_waiters(), now)
-        self.ledger.make_room(sum(item.length for item in work))
+                (streams if job.is_decoding else prompts).append(job)
+        work = self.batcher.build(streams, prompts, reserved, self.queue.shortest_waiters(), now)
+        shape = StepShape.of([(item.start, item.length) for item in work], self._tile_tokens)
+        self.ledger.make_room(shape.tokens)
+        self._seating.batch_started |= bool(work)
         first_chunks = []
         for job, _, _, is_decode in work:
             if job.unreported_hit is not None and not is_decode:
                 first_chunks.append((job, job.unreported_hit))
             job.unreported_hit = None
             job.last_turn = next(self._turns)
-            self._seating.batch_started = True
         return Plan(
             memory_ops=self.ledger.take_ops(),
             work=work,
-            shape=StepShape.of(((item.start, item.length) for item in work), self._tile_tokens),
+            shape=shape,
             running=running,
             reserved=reserved,
             paused=list(self.queue.paused),
             waiting=len(self.queue),
             used_cells=self.ledger.used,
-            streams=sum(job.is_decoding for job in running),
+            streams=len(streams),
             first_chunks=first_chunks,
         )
 
@@ -118,19 +122,21 @@ class Scheduler:
             job.tokens.append(token)
             if token in self._end_tokens:
                 job.finish_reason = FinishReason.STOP
-            elif job.generated >= job.record.sampling.max_tokens:
+            elif len(job.tokens) >= job.final_length:
                 job.finish_reason = FinishReason.LENGTH
             if job.finish_reason:
                 self.end(job)
             elif job.prefill_only:
                 job.enter(Stage.HANDING_OFF)
+            else:
+                self._seating.grown.append(job)
         self.batcher.costs = self.batcher.costs.updated(plan.shape, elapsed_s)
 
     def expect_kv(self, job: Job, end: int) -> bool:
         """Make room for a reservation's KV up to `end`. A stream that moves here may have outgrown it."""
         if end > min(job.granted + self.ledger.free, job.most_cells):
             return False
-        self.ledger.grant(job, max(end, job.granted))
+        self.ledger.grant({job: max(end, job.granted)})
         self.ledger.make_room(end - job.computed)
         return True
 
@@ -144,7 +150,11 @@ class Scheduler:
         else:
             job.incoming = False
             job.enter(Stage.RUNNING)
+            self._seating.grown.append(job)
 
     def take_notices(self) -> list[Notice]:
         notices, self._seating.notices = self._seating.notices, []
         return notices
+
+    def _seated_in(self, stage: Stage) -> list[Job]:
+        return [job for job in self.ledger.seated if job.stage is stage]

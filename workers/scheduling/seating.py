@@ -41,11 +41,21 @@ def _standing(job: Job) -> tuple[Rank, int]:
     return job.rank, job.started
 
 
+def _awaits_transfer(job: Job, reservation: Job, saved_blocks: int) -> bool:
+    # A sender never waits: two workers could be waiting for each other's transfers.
+    if job.prefill_only or saved_blocks < _WORTH_A_TRANSFER_WAIT_BLOCKS:
+        return False
+    # On the prefill worker a much shorter prompt passes the long one, so it must be allowed to get there.
+    return 2 * len(job.tokens) >= len(reservation.tokens)
+
+
 class Seating:
     def __init__(self, ledger: Ledger, policy: CapacityPolicy, *, preempt_offline: bool) -> None:
         self.queue = WaitingQueue()
         self.notices: list[Notice] = []
         self.batch_started = False
+        self.grown: list[Job] = []
+        """Jobs that have gained tokens since the last `settle`. No others can need more cells."""
         self._ledger = ledger
         self._policy = policy
         self._preempt_offline = preempt_offline
@@ -53,7 +63,8 @@ class Seating:
 
     def settle(self) -> None:
         """Give running jobs what their next step needs, then seat newcomers in order."""
-        self._grow()
+        if self.grown:
+            self._grow()
         self.queue.wake()
         while (job := self.queue.first()) and self._seat_or_pass_over(job):
             pass
@@ -81,27 +92,31 @@ class Seating:
                 job.unreported_hit = job.computed
 
     def _grow(self) -> None:
-        ledger, policy = self._ledger, self._policy
-        growing = [
-            (job, cells)
-            for job in ledger.seated
-            if job.stage is Stage.RUNNING and (cells := policy.cells(job)) > job.granted
-        ]
-        if sum(cells - job.granted for job, cells in growing) > ledger.free:
-            growing.sort(key=lambda growth: _standing(growth[0]))
-        for job, cells in growing:
+        ledger, cells_for, running = self._ledger, self._policy.cells, Stage.RUNNING
+        growing = {
+            job: cells
+            for job in self.grown
+            if job.stage is running and (cells := cells_for(job)) > job.granted
+        }
+        self.grown.clear()
+        if sum(growing.values()) - sum([job.granted for job in growing]) <= ledger.free:
+            ledger.grant(growing)
+            return
+        for job in sorted(growing, key=_standing):
+            cells = growing[job]
             while job.stage is Stage.RUNNING and cells - job.granted > ledger.free:
                 yielding = (other for other in ledger.seated if self._gives_way(other, to=job))
                 self._preempt(max(yielding, key=_standing), by=job)
             if job.stage is Stage.RUNNING:
-                ledger.grant(job, cells)
+                ledger.grant({job: cells})
 
     def _gives_way(self, job: Job, to: Job) -> bool:
-        return job.stage is Stage.RUNNING or self._is_displaced(job, by=to)
+        """A reservation keeps its cells against its own class: another worker is computing its KV."""
+        return job.stage is Stage.RUNNING or (job.stage is Stage.DISAGG_INIT and job.rank > to.rank)
 
     def _is_displaced(self, job: Job, by: Job) -> bool:
-        outranked = self._preempt_offline and job.rank.offline and not by.rank.offline
-        return outranked and job.stage is not Stage.HANDING_OFF
+        outranked = job.rank.offline and not by.rank.offline
+        return outranked and self._preempt_offline and job.stage is not Stage.HANDING_OFF
 
     def _seat_or_pass_over(self, job: Job) -> bool:
         """False if the line has to stop at this job."""
@@ -125,8 +140,7 @@ class Seating:
         self.queue.remove(job)
         ledger.seat(job, cells, prefix)
         # Granted, not only checked: a reservation next in line would take it, and cannot be paused.
-        for neighbour, extra_cells in headroom.items():
-            ledger.grant(neighbour, neighbour.granted + extra_cells)
+        ledger.grant({neighbour: neighbour.granted + extra for neighbour, extra in headroom.items()})
         if not is_resuming:
             job.started = next(self._starts)
             self.notices.append(JobSeated(job, job.computed))
@@ -146,10 +160,8 @@ class Seating:
             if other.stage is Stage.HANDING_OFF or other.rank > job.rank:
                 continue
             common = min(count_common(job.hashes, other.hashes), limit)
-            # A sender never waits for a transfer: two workers could be waiting for each other's.
-            if other.incoming and (job.prefill_only or common - block < _WORTH_A_TRANSFER_WAIT_BLOCKS):
-                continue
-            return other, common * BLOCK_TOKENS
+            if not other.incoming or _awaits_transfer(job, other, common - block):
+                return other, common * BLOCK_TOKENS
         return None
 
     def _victims(self, job: Job, cost: int, prefix: list[Block]) -> list[Job] | None:

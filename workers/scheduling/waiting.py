@@ -35,6 +35,9 @@ class WaitingQueue:
     def unstarted(self, *, offline: bool) -> int:
         return self._counts[offline]
 
+    def awaits_prefix(self, job: Job) -> bool:
+        return job in self._awaiting
+
     def first(self) -> Job | None:
         return self._line[0] if self._line else None
 

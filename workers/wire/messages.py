@@ -107,6 +107,8 @@ class Submitted:
 
     key: Key
     verdict: Verdict
+    awaits_prefix: bool
+    """It waits for KV that is being computed for another request, and not for room."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +222,7 @@ class Profile:
     window_bytes: int
     caches_prefixes: bool
     aligned: bool
+    preempts_offline: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@ import pytest
 
 from router.backend import Outcome
 from router.core import ports
-from tests.router.core.clusters import Cluster, outcome, record, served, spec
+from tests.router.core.clusters import Cluster, outcome, record, served, spec, text
 from workers.request import Rank
 
 ONE_SLOT = {"slots": 1}
@@ -116,3 +116,21 @@ def test_a_closed_router_finishes_what_it_has_and_takes_no_more():
     assert not cluster.core.healthy()
     cluster.finish_exactly(accepted)
     assert outcome(late) is Outcome.UNAVAILABLE
+
+
+@pytest.mark.parametrize("disaggregate", ["always", "auto"])
+def test_waiting_for_a_prefix_takes_no_place_in_the_queue(disaggregate):
+    cluster = Cluster(max_queue=0, disaggregate=disaggregate)
+    cluster.finish_exactly(*[cluster.submit(record(text(100) + text(5, own))) for own in (1, 2, 3, 4)])
+
+
+def test_offline_work_that_keeps_its_seat_counts_as_in_the_way():
+    workers = [spec(name, slots=2, preempt_offline=False) for name in ("decode-0", "decode-1")]
+    cluster = Cluster("prefill-0", *workers, max_queue=0)
+    cluster.core.members.drain("decode-1")
+    offline = [cluster.submit(record(10, 300, offline=True)) for _ in range(2)]
+    cluster.run_until(lambda: all(one.tokens for one in offline))
+    cluster.core.members.undrain("decode-1")
+    online = [cluster.submit(record(10, 5)) for _ in range(2)]
+    cluster.finish_exactly(*offline, *online)
+    assert {served(one).decode_worker for one in online} == {"decode-1"}

@@ -164,3 +164,12 @@ def test_offline_steps_stay_short_so_that_online_work_can_wake_the_worker():
     rig = Rig(target_step_ms=105)
     offline = rig.add(2000, 1, OFFLINE)
     assert rig.chunks() == [(offline, 9)]
+
+
+def test_aligned_offline_prompts_go_on_beside_offline_streams_but_not_beside_online_ones():
+    rig = Rig(shared=False, slots=4, target_step_ms=105)
+    (stream,) = streams(rig, 1, OFFLINE)
+    prompt = rig.add(200, 1, OFFLINE)
+    assert rig.chunks() == [(stream, 1), (prompt, 64)]
+    (online,) = streams(rig, 1)
+    assert rig.chunks() == [(online, 1), (stream, 1)]

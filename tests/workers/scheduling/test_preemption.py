@@ -100,11 +100,12 @@ def test_online_work_takes_the_slot_of_offline_work_and_revokes_its_reservations
     assert (online.stage, offline.stage) == (Stage.RUNNING, Stage.ENDED if incoming else Stage.PAUSED)
 
 
-def test_a_growing_online_stream_revokes_an_offline_reservation():
+@pytest.mark.parametrize("rank", [LOW, OFFLINE])
+def test_a_growing_stream_revokes_a_less_urgent_reservation(rank):
     rig = Rig(kv_tokens=64)
-    offline, online = rig.add(40, 9, OFFLINE, incoming=True), rig.add(20, 20)
-    rig.finish(online)
-    assert rig.take_preemptions() == [JobPreempted(offline, by=NORMAL, revoked=True)]
+    reservation, stream = rig.add(40, 9, rank, incoming=True), rig.add(20, 20)
+    rig.finish(stream)
+    assert rig.take_preemptions() == [JobPreempted(reservation, by=NORMAL, revoked=True)]
 
 
 def test_only_as_many_as_needed_are_preempted_and_the_lowest_first():

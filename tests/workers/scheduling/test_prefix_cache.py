@@ -161,17 +161,25 @@ def test_a_more_urgent_request_takes_the_work_over_and_the_other_reuses_it():
 
 
 @pytest.mark.parametrize(
-    ("shared_tokens", "kind", "waits"),
-    [(64, {"incoming": True}, True), (64, {}, True), (48, {}, False), (64, {"prefill_only": True}, False)],
+    ("shared_tokens", "own_tokens", "kind", "waits"),
+    [
+        (64, 16, {"incoming": True}, True),
+        (64, 16, {}, True),
+        (48, 50, {}, False),
+        (64, 15, {"incoming": True}, False),
+        (64, 16, {"prefill_only": True}, False),
+    ],
 )
-def test_kv_on_its_way_is_awaited_if_it_is_long_and_never_by_a_sender(shared_tokens, kind, waits):
+def test_kv_on_its_way_is_awaited_if_long_but_not_by_a_short_prompt_or_a_sender(
+    shared_tokens, own_tokens, kind, waits
+):
     rig = Rig()
     reservation = rig.add(DOCUMENT, 2, incoming=True)
-    job = rig.add(DOCUMENT[:shared_tokens] + text(5), 2, **kind)
+    job = rig.add(DOCUMENT[:shared_tokens] + text(own_tokens), 2, **kind)
     assert (job.stage is Stage.WAITING) == waits
     rig.deliver(reservation, 64)
     rig.scheduler.schedule(0)
-    assert job.computed == shared_tokens
+    assert job.computed == (0 if job.incoming and not waits else shared_tokens)
 
 
 @pytest.mark.parametrize("park_mib", [0, 1])

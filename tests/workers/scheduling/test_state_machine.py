@@ -190,7 +190,8 @@ class SchedulerMachine(RuleBasedStateMachine):
                 continue
             is_displaced = self.rig.settings.preempt_offline and job.rank.offline and not notice.by.offline
             assert notice.by <= job.rank
-            assert is_displaced or (self.policy == "max_utilization" and not notice.revoked)
+            assert is_displaced or self.policy == "max_utilization"
+            assert notice.by < job.rank or not notice.revoked
             self.seen["revoked" if notice.revoked else "displaced" if is_displaced else "outgrown"] += 1
             if notice.revoked:
                 assert job.stage is Stage.ENDED
