@@ -29,13 +29,16 @@ class Client:
         key = (key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise BatonError("A key must be printable ASCII.")
-        self._http = httpx.Client(
-            base_url=parsed,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=_TIMEOUT,
-            # A proxy from the environment would reach its own loopback, not ours.
-            trust_env=parsed.host not in _LOOPBACK,
-        )
+        try:
+            self._http = httpx.Client(
+                base_url=parsed,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=_TIMEOUT,
+                # A proxy from the environment would reach its own loopback, not ours.
+                trust_env=parsed.host not in _LOOPBACK,
+            )
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            raise BatonError(f"Cannot use the proxy that the environment names: {error}") from None
 
     def __enter__(self) -> Self:
         return self

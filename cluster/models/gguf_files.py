@@ -32,7 +32,12 @@ def choose_model(names: Iterable[str], quantization: str | None, *, advice: str)
     if len(matches) == 1:
         return parts_of(matches[0])
     problem = "Several GGUF models fit" if matches else f"No GGUF file has the quantization {quantization}"
-    raise ModelError(f"{problem}. {advice}: {', '.join(matches or models)}")
+    choices = ", ".join(name.rpartition("/")[2] for name in matches or models)
+    raise ModelError(f"{problem}. {advice}: {choices}")
+
+
+def fits(name: str, quantization: str) -> bool:
+    return bool(_matching([name], quantization))
 
 
 def _matching(models: list[str], quantization: str) -> list[str]:

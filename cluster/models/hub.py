@@ -76,3 +76,7 @@ class HubRepository:
                 f"{name} is not in Baton's cache, and the download failed: {cause or error}. "
                 "Check the network, or give a local file."
             ) from error
+        except (ImportError, ValueError, RuntimeError, httpx2.InvalidURL) as error:
+            raise ModelError(
+                f"Cannot download {name}: {error}. Check HF_ENDPOINT and the proxy variables."
+            ) from error

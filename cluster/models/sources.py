@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from cluster.models import cache
-from cluster.models.gguf_files import choose_model, is_model_file, parts_of
+from cluster.models.gguf_files import choose_model, fits, is_model_file, parts_of
 from workers.model import ModelError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,22 +69,25 @@ def _nearest_path_hint(path: Path) -> str | None:
 
 def _pull_from_folder(folder: Path) -> Path:
     names = os.listdir(folder)
-    if any(name.endswith(".safetensors") for name in names):
-        return _convert_once(folder, cache.folder_conversion(folder))
     if any(map(is_model_file, names)):
         return folder / choose_model(names, None, advice=f"Give the path of one in {folder}")[0]
+    if any(name.endswith(".safetensors") for name in names):
+        return _convert_once(folder, cache.folder_conversion(folder))
     raise ModelError(f"{folder} holds no GGUF file and no safetensors checkpoint. {_FORMS}")
 
 
 def _pull_from_hub(repository: str, quantization: str | None) -> Path:
     if files := cache.recall(repository, quantization):
         return files[0]
+    # What was pulled without a quantization may be asked for by its own.
+    if quantization and (files := cache.recall(repository, None)) and fits(files[0].name, quantization):
+        return files[0]
 
     from cluster.models.hub import HubRepository
 
     hub = HubRepository(repository)
     if any(map(is_model_file, hub.files)):
-        names = choose_model(hub.files, quantization, advice=f"Name one, as in {repository}:QUANTIZATION")
+        names = choose_model(hub.files, quantization, advice=f"Name one, as in {repository}:FILE")
         files = [hub.download(name) for name in names]
     elif quantization and quantization.upper() != "Q8_0":
         raise ModelError(

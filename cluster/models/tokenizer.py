@@ -113,6 +113,10 @@ def read_tokenizer(folder: Path, config: LlamaConfig) -> Tokenizer:
     splitter = _identify_splitter(pipeline, settings)
     tokens, token_types = _vocabulary(pipeline, config.vocab_size)
     bos_id = _token_id(settings.bos_token, tokens)
+    chat_template = _chat_template(folder, settings)
+    if bos_id is None and "bos_token" in (chat_template or ""):
+        # GGUF cannot say that there is none, so the template would print another token there.
+        raise UnsupportedCheckpoint("its chat template uses bos_token, but its tokenizer has none")
     return Tokenizer(
         splitter=splitter,
         tokens=tokens,
@@ -121,7 +125,7 @@ def read_tokenizer(folder: Path, config: LlamaConfig) -> Tokenizer:
         bos_id=bos_id,
         adds_bos=_adds_bos(pipeline, settings, None if bos_id is None else tokens[bos_id]),
         end_ids=_end_ids(folder, config, _token_id(settings.eos_token, tokens)),
-        chat_template=_chat_template(folder, settings),
+        chat_template=chat_template,
     )
 
 

@@ -1,4 +1,4 @@
-"""Fields of OpenAI and vLLM that would change the answer and that Baton does not honour.
+"""Fields of OpenAI, vLLM and llama-server that would change the answer and that Baton does not honour.
 
 Each is listed with the values, besides null, that ask for what Baton does anyway. To honour a field,
 take it out of here and declare it in `schema`.
@@ -27,6 +27,10 @@ _BOTH: NeutralValues = {
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
+    "grammar": ("",),
+    "json_schema": (),
+    "n_predict": (-1,),
+    "repeat_penalty": (1,),
     "stop_token_ids": ([],),
     "allowed_token_ids": (),
     "bad_words": ([],),

@@ -2,12 +2,15 @@
 
 import json
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 from jinja2.sandbox import SandboxedEnvironment
 from llama_cpp import Llama
 
-from cluster.models import pull
+from cluster.models import DEFAULT_MODEL, pull
+from cluster.models.conversion import convert
 from tests.cluster.models import reference
 from tests.cluster.models.checkpoints import CONFIG_VARIANTS, TOKENIZER_VARIANTS, write_checkpoint
 
@@ -25,7 +28,12 @@ def tokenize(model, text):
 
 
 @pytest.fixture(scope="module")
-def smollm2(model_path):
+def smollm2(model_path, tmp_path_factory):
+    """Converted anew if the checkpoint is at hand, since the cache may hold an older converter's work."""
+    downloads = Path(constants.HF_HUB_CACHE) / f"models--{DEFAULT_MODEL.replace('/', '--')}"
+    if weights := next(downloads.glob("snapshots/*/model.safetensors"), None):
+        model_path = tmp_path_factory.mktemp("smollm2") / "fresh.gguf"
+        convert(weights.parent, model_path)
     with load(model_path) as model:
         yield model
 

@@ -105,6 +105,7 @@ def test_json_saved_with_a_byte_order_mark_is_read(tmp_path):
         ({"tokenizer": {"normalizer": {"type": "NFC"}}}, "normalizer"),
         ({"tokenizer": {"post_processor": post_processor("<s>", "A", "<e>")}}, "more to a text"),
         ({"tokenizer": {"added_tokens": [added_token(EOS, "<e>") | {"rstrip": True}]}}, "text around it"),
+        ({"settings": {"bos_token": None, "chat_template": "{{ bos_token }}"}}, "uses bos_token"),
         ({"settings": {"eos_token": "<end>"}}, "'<end>', which is not in its vocabulary"),
     ],
 )

@@ -3,7 +3,7 @@ import socket
 import threading
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 from cluster.models import pull
 from tests.cluster.models.checkpoints import write_checkpoint
@@ -84,6 +84,14 @@ def test_only_the_chosen_model_is_fetched_and_then_needs_no_hub(hub, suffix, fil
     assert pull(f"owner/repo{suffix}") == path
 
 
+def test_the_default_choice_is_found_under_its_own_name_without_the_hub(hub):
+    path = pull("owner/repo")
+    switch_off(hub)
+    assert pull("owner/repo:Q4_K_M") == path
+    with pytest.raises(ModelError, match="not in Baton's cache"):
+        pull("owner/repo:Q4_K")
+
+
 def test_a_part_deleted_from_the_hub_s_cache_is_restored(hub):
     second = pull("owner/repo:Q8_0").with_name("m-Q8_0-00002-of-00002.gguf")
     second.resolve().unlink()
@@ -121,7 +129,7 @@ def test_a_checkpoint_is_refused_before_its_weights_are_fetched(hub, tmp_path, c
         ("owner/rpeo", GGUF_FILES, "neither a file or folder here nor a repository"),
         ("owner/repo:Q2_K", GGUF_FILES, "No GGUF file has the quantization Q2_K.*m-BF16.gguf"),
         ("owner/repo:IQ4_XS", GGUF_FILES, "Several.*: m-IQ4_XS.gguf, m-UD-IQ4_XS.gguf$"),
-        ("owner/repo", ["a.gguf", "b.gguf"], "Several.*owner/repo:QUANTIZATION: a.gguf, b.gguf"),
+        ("owner/repo", ["a.gguf", "b.gguf"], "Several.*owner/repo:FILE: a.gguf, b.gguf"),
         ("owner/repo", GGUF_FILES[-2:-1], "lacks the file .*00002-of-00002"),
         ("owner/repo", ["config.json", "pytorch_model.bin"], "no GGUF file and no model.safetensors"),
         ("owner/repo:Q4_K_M", ["config.json", "model.safetensors"], "always converted to Q8_0"),
@@ -145,6 +153,13 @@ def test_a_refused_download_is_explained(hub, refusal, message):
 def test_an_unreachable_hub_is_explained(hub):
     switch_off(hub)
     with pytest.raises(ModelError, match=r"not in Baton's cache.*Check the network"):
+        pull("owner/repo")
+
+
+def test_a_proxy_that_cannot_be_used_is_explained(hub, monkeypatch):
+    monkeypatch.setenv("all_proxy", f"gopher://127.0.0.1:{hub.server_port}")
+    close_session()
+    with pytest.raises(ModelError, match="Check HF_ENDPOINT and the proxy"):
         pull("owner/repo")
 
 

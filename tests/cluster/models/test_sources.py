@@ -16,6 +16,7 @@ def models(tmp_path, monkeypatch):
         Path(name).touch()
     Path("empty").mkdir()
     Path("model.safetensors").touch()
+    Path("models/model.safetensors").touch()
     return Path.cwd()
 
 
