@@ -6,6 +6,7 @@ still delivers the last words of a worker that crashes in native code.
 
 import logging
 import os
+import queue
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _END = b"\0\n"
+_BACKLOG_LINES = 10_000
+"""While nobody reads stderr, lines beyond these are dropped. A full pipe would stop the workers."""
 
 
 class _Formatter(logging.Formatter):
@@ -47,29 +50,39 @@ def relay_logs(pipe: Path) -> Iterator[Path]:
     os.mkfifo(pipe, 0o600)
     # Also open for writing, so that the reader sees no end of file between one actor and the next.
     descriptor = os.open(pipe, os.O_RDWR)
-    thread = threading.Thread(target=_copy_lines, args=(os.dup(descriptor),), name="logs", daemon=True)
-    thread.start()
+    backlog: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_read_lines, args=(os.dup(descriptor), backlog), daemon=True).start()
+    printer = threading.Thread(target=_print_lines, args=(backlog,), daemon=True)
+    printer.start()
     with open(descriptor, "wb", buffering=0) as writer:
         try:
             yield pipe
         finally:
-            # If nobody reads our stderr, the pipe may be full. That must not keep us from exiting.
-            os.set_blocking(descriptor, False)
             writer.write(_END)
-            thread.join(timeout=1)
+            # If nobody reads our stderr, that must not keep us from exiting.
+            printer.join(timeout=1)
 
 
-def _copy_lines(descriptor: int) -> None:
+def _read_lines(descriptor: int, backlog: queue.SimpleQueue[bytes]) -> None:
+    dropped = 0
     with open(descriptor, "rb") as lines:
         for line in lines:
+            is_last = line.endswith(_END)
+            if backlog.qsize() >= _BACKLOG_LINES and not is_last:
+                dropped += 1
+                continue
+            if dropped:
+                backlog.put(b"%d log lines were dropped, because nothing was reading them.\n" % dropped)
+                dropped = 0
             if line != _END:
-                _write(line.replace(_END, b"\n"))
-            if line.endswith(_END):
+                backlog.put(line.replace(_END, b"\n"))
+            if is_last:
+                backlog.put(b"")
                 return
 
 
-def _write(data: bytes) -> None:
-    # With stderr closed the pipe must still be emptied, or the workers would block on it.
-    with suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
+def _print_lines(backlog: queue.SimpleQueue[bytes]) -> None:
+    while line := backlog.get():
+        with suppress(OSError):
+            while line:
+                line = line[os.write(2, line) :]

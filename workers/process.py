@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -127,5 +128,7 @@ class WorkerProcess:
 
 
 def _exit_hung(stalled_s: float) -> None:
+    # The log may be what the loop hangs on.
+    threading.Timer(1, os._exit, [1]).start()
     _log.critical("A step has hung for %.0f s; exiting so that the worker is restarted", stalled_s)
     os._exit(1)
