@@ -20,3 +20,4 @@ class ModelInfo:
     weights_bytes: int
     fingerprint: str
     """Equal for equal metadata and weights, wherever the file lies."""
+    further_parts: tuple[Path, ...] = ()

@@ -103,6 +103,7 @@ class WorkerActor(_Actor):
     """`run` keeps Ray's main thread, which otherwise wakes 100 times a second to take the GIL."""
 
     def _prepare(self) -> Callable[[], None]:
+        from workers.engine.inspection import as_on_disk
         from workers.process import WorkerProcess, WorkerSpec
 
         deployment = self._launch.deployment
@@ -111,7 +112,7 @@ class WorkerActor(_Actor):
             WorkerSpec(
                 worker_id=self._name,
                 role=worker.role,
-                model=deployment.model,
+                model=as_on_disk(deployment.model),
                 settings=worker.settings,
                 engine=deployment.engine,
                 keys=self._launch.keys,

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,19 @@ def inspect_model(path: Path) -> ModelInfo:
                     f"{path} is not a GGUF file. Download it again; in a git clone, run `git lfs pull`."
                 )
         report = _probe(path)
-        fingerprint = _fingerprint([Path(part) for part in report.pop("parts")])
     except OSError as error:
-        raise ModelError(f"Cannot read the model {error.filename or path}: {error.strerror}.") from error
-    return ModelInfo(path=path, fingerprint=fingerprint, **report)
+        raise _unreadable(error, path) from error
+    _, *further_parts = parts = [Path(part) for part in report.pop("parts")]
+    return ModelInfo(path=path, fingerprint=_fingerprint(parts), further_parts=tuple(further_parts), **report)
+
+
+def as_on_disk(model: ModelInfo) -> ModelInfo:
+    """With the fingerprint that the files have here and now. They may have been replaced."""
+    return replace(model, fingerprint=_fingerprint([model.path, *model.further_parts]))
+
+
+def _unreadable(error: OSError, path: Path) -> ModelError:
+    return ModelError(f"Cannot read the model {error.filename or path}: {error.strerror}.")
 
 
 def _probe(path: Path) -> dict[str, Any]:
@@ -54,7 +64,10 @@ def _probe(path: Path) -> dict[str, Any]:
 def _fingerprint(parts: list[Path]) -> str:
     digest = xxhash.xxh3_128()
     for part in parts:
-        with part.open("rb") as file:
-            while block := file.read(_READ_BYTES):
-                digest.update(block)
+        try:
+            with part.open("rb") as file:
+                while block := file.read(_READ_BYTES):
+                    digest.update(block)
+        except OSError as error:
+            raise _unreadable(error, part) from error
     return digest.hexdigest()

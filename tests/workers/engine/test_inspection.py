@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from workers.engine.inspection import inspect_model
+from workers.engine.inspection import as_on_disk, inspect_model
 from workers.model import ModelError
 
 VECTOR, MATRIX = (32,), (32, 32)
@@ -101,6 +101,14 @@ def test_the_fingerprint_follows_the_weights_of_every_part_and_not_the_place(tmp
     assert inspect_model(copy).fingerprint == base.fingerprint != inspect_model(tuned).fingerprint
     assert base.weights_bytes == 4 * (7 * 32 * 32 + 3 * 32 + 256 * 32)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_part_that_was_replaced_since_the_inspection_changes_the_fingerprint(tmp_path):
+    first, second = write_split_model(tmp_path / "base")
+    model = inspect_model(first)
+    assert as_on_disk(model) == model
+    shutil.copy(write_split_model(tmp_path / "tuned", last_weight=1.0)[1], second)
+    assert as_on_disk(model).fingerprint == inspect_model(first).fingerprint != model.fingerprint
 
 
 def test_a_missing_part_is_named(tmp_path):
