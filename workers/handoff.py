@@ -100,7 +100,11 @@ class Sender:
         if not _may_leave(job) and job.computed <= transfer.sent_cells:
             return None
         most_cells = max(1, min(RANGE_BYTES, transfer.destination.window_bytes) // layout.cell_bytes)
-        return max(transfer.sent_cells, min(job.computed, transfer.sent_cells + most_cells))
+        end = max(transfer.sent_cells, min(job.computed, transfer.sent_cells + most_cells))
+        is_still_running = job.stage is Stage.RUNNING and not job.prefill_only
+        if is_still_running and end >= job.computed and sum(transfer.unacknowledged.values()) > RANGE_BYTES:
+            return None  # The last range stops the stream, so it waits until little is ahead of it.
+        return end
 
     def _send_range(self, transfer: _Transfer, end: int) -> int:
         """Returns its digest."""

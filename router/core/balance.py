@@ -6,6 +6,7 @@ from typing import NamedTuple
 from router.core.forecast import Forecast
 from router.core.request import Placement, Request
 from router.core.view import WorkerView
+from workers.scheduling.blocks import BLOCK_TOKENS
 
 _WORTHWHILE_TILES = 1.0
 """A prompt moves only to save at least the time of this many tiles, since a move waits for a step."""
@@ -78,17 +79,32 @@ def _take_prompt(idle: Forecast, others: Sequence[Forecast], overloaded: bool, n
             if not placement.is_seated and now - placement.placed_s > _STALLED_S:
                 gain_s += now - placement.placed_s
             # The prompt with the least wait that is worth a move: the ones behind it all gain too.
-            if gain_s > best_gain_s and _can_take(idle, request):
+            if gain_s > best_gain_s and _can_take(idle, request) and not _is_awaited(placement):
                 best, best_gain_s = request, gain_s
                 break
     return Move(best, idle.worker) if best else None
 
 
+def _is_awaited(placement: Placement) -> bool:
+    """Whether others count on its next block. If it left, they would compute that block a second time."""
+    request, index = placement.request, placement.computed // BLOCK_TOKENS
+    block = request.hashes[index : index + 1]
+    return bool(block) and any(
+        other.request is not request
+        and other.computed > placement.computed
+        and other.request.hashes[index : index + 1] == block
+        for end in filter(None, (placement, request.target))
+        for other in end.worker.placements.values()
+    )
+
+
 def _start_on(worker: WorkerView, placement: Placement) -> int | None:
-    """Where a prompt would go on from after a move, or None if it is moving already."""
+    """Where a prompt would go on from after a move, or None if it should not move there."""
     request = placement.request
     if not placement.is_holder or (request.target and not request.hands_off_after_prompt):
         return None
+    if placement.has_begun and not worker.is_prefill:
+        return None  # The next stream to arrive there would send it back.
     hit = worker.expected_hit(request)
     if request.target is None and placement.has_begun:
         return max(hit, placement.computed)

@@ -52,7 +52,7 @@ def measure_prefill_tokens_per_s(peer: Path, model: Path, words: Sequence[int], 
 
 
 def commit() -> str:
-    command = ["git", "-C", str(REPOSITORY), "rev-parse", "--short", "HEAD"]
+    command = ["git", "-C", str(REPOSITORY), "describe", "--always", "--dirty"]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):

@@ -5,6 +5,7 @@ import pytest
 from tests.router.core.clusters import expected_output, record
 from tests.workers.benches import Bench, deliver_one, start_hand_off
 from workers.handoff import digest
+from workers.request import Key, Rank
 from workers.wire import messages as wire
 
 
@@ -79,3 +80,21 @@ def test_kv_for_a_cancelled_reservation_is_refused_and_the_sender_lets_go():
     deliver_one(sender, receiver)
     assert [event.reason for event in sender.events(wire.HandOffFailed)] == ["the reservation is gone"]
     assert (sender.worker.load().kv_used, receiver.engine.occupied_cells) == (0, 0)
+
+
+def test_a_moving_stream_goes_on_while_much_of_its_kv_is_unacknowledged():
+    sender, receiver, request = Bench(cell_bytes=1 << 20), Bench(cell_bytes=1 << 20), record(20, 500)
+    old, new = Key(request.request_id, 1), Key(request.request_id, 2)
+    sender.worker.handle(wire.Start(old, request, Rank(), None))
+    sender.worker.step()
+    receiver.run(wire.Reserve(new, request, Rank()))
+    sender.worker.handle(wire.HandOff(old, wire.Destination("receiver", new, 0, 20, 1 << 30), False))
+    for _ in range(10):
+        sender.worker.step()
+    assert len(sender.tokens()) == 11
+    while sender.ranges:
+        sender.worker.receive_acknowledgement(receiver.worker.receive_range(*sender.ranges.pop(0)))
+        sender.worker.step()
+    receiver.run()
+    assert len(sender.tokens()) < 30
+    assert receiver.tokens() == expected_output(request)

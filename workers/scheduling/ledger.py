@@ -11,6 +11,7 @@ from workers.scheduling.memory_ops import MemoryOp, Park, Parked, Restore
 from workers.scheduling.prefix_cache import Block, PrefixCache
 
 _PARKED_PIECE_TOKENS = 4 * BLOCK_TOKENS
+_SPARE_ANSWER_SHARE = 0.25
 
 
 class Ledger:
@@ -113,7 +114,9 @@ class Ledger:
         in_blocks = len(job.holding.blocks) * BLOCK_TOKENS
         self._granted_outside_blocks -= job.granted - in_blocks
         self._written_outside_blocks -= job.computed - in_blocks
-        self.cache.retire(job.holding, is_spare=job.is_spare)
+        # The other worker's copy ends where the job left it, so a long answer exists only here.
+        is_spare = job.is_spare and job.generated < _SPARE_ANSWER_SHARE * job.prompt_length
+        self.cache.retire(job.holding, is_spare=is_spare)
         del self.seated[job]
         job.holding, job.granted, job.computed = None, 0, 0
 

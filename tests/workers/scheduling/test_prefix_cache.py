@@ -191,3 +191,15 @@ def test_a_hit_is_counted_once_even_if_the_prompt_is_paused_halfway(park_mib):
     rig.add(5)
     rig.finish()
     assert rig.hits_of(job) == [32]
+
+
+@pytest.mark.parametrize(("answer", "is_kept"), [(2, False), (17, True)])
+def test_a_spare_copy_is_evicted_first_unless_it_holds_a_long_answer(answer, is_kept):
+    rig = Rig(kv_tokens=96)
+    older, spare = text(32), text(32)
+    rig.finish(rig.add(older))
+    job = rig.add(spare, answer)
+    job.is_spare = True
+    rig.finish(job)
+    rig.finish(rig.add(48 if is_kept else 64))
+    assert (cached(rig, older), cached(rig, spare)) == ((0, 32) if is_kept else (32, 0))
