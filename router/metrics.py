@@ -116,7 +116,8 @@ class Metrics:
         match observation:
             case ports.HandOffCompleted(size_bytes, wait_s):
                 self._handoff_bytes.inc(size_bytes)
-                self._handoff.observe(wait_s)
+                if wait_s is not None:
+                    self._handoff.observe(wait_s)
             case ports.HandOffAbandoned():
                 self._handoff_failures.inc()
             case ports.RequestPreempted(victim, by):

@@ -137,10 +137,17 @@ class RouterService:
                 _log.warning("%s is lost, with %d requests to resume: %s", worker_id, requests, reason)
                 if reason != _DISCONNECTED:
                     self._restart_timers[worker_id] = self._loop.call_later(
-                        _SILENT_RESTART_S, self._loop.run_in_executor, None, self._on_worker_silent, worker_id
+                        _SILENT_RESTART_S, self._restart_if_frozen, worker_id
                     )
             case ports.HandOffAbandoned(request_id, reason):
                 _log.info("Recomputing request %s: %s", request_id, reason)
+
+    def _restart_if_frozen(self, worker_id: str) -> None:
+        """One that has died meanwhile is left alone: its successor may be loading the model."""
+        incarnation = self.core.members.by_id[worker_id].incarnation
+        self.send(incarnation, wire.Renew(()))
+        if incarnation not in self._unreachable:
+            self._loop.run_in_executor(None, self._on_worker_silent, worker_id)
 
     def _schedule_read(self) -> None:
         if not self._is_read_scheduled:

@@ -14,6 +14,9 @@ from workers.scheduling.blocks import extend_hashes
 from workers.scheduling.scheduler import Verdict
 from workers.wire import messages as wire
 
+_SPARE_SILENCES = 3
+"""A silent worker is seldom a request's doing, so it gets this many more retries. A slow crash is silent."""
+
 
 def _may_have_crashed_worker(placement: Placement) -> bool:
     if placement.is_holder and (placement.is_answered or placement.has_begun):
@@ -77,36 +80,41 @@ class Lifecycle:
             self.requeue(request)
 
     def fail_over(self, placement: Placement, now: float, *, has_died: bool) -> None:
-        """A placement's worker is lost. A request can kill a worker, but not freeze it or cut it off."""
+        """A placement's worker has died, or else has fallen silent."""
         request = placement.request
-        is_blamed = has_died and _may_have_crashed_worker(placement)
-        if has_died:
-            request.outlived_workers |= {placement.worker.id}
+        is_blamed = _may_have_crashed_worker(placement)
+        request.outlived_workers |= {placement.worker.id}
         if is_blamed:
-            request.crashes = 1 if request.has_progressed_since_crash else request.crashes + 1
-            request.progress_at_crash = request.progress
-        if request.crashes > self._max_retries:
-            reason = f"{request.crashes} workers in a row died while computing this request"
+            request.count_loss(has_died=has_died)
+        if request.crashes > self._max_retries or request.losses > self._max_retries + _SPARE_SILENCES:
+            reason = f"{request.losses} workers in a row were lost while computing this request"
             self.end(request, Outcome.FAILED, now, reason)
             return
         if placement.is_holder and placement.has_begun:
             request.migrations += 1
             self._port.observe(ports.RequestMigrated(is_failover=True))
-        if is_blamed and request.crashes == self._max_retries:
-            self._dispatcher.withdraw(request)
-            self.queue.set_waiting(request, True)
-            self._suspects.add(request)
+        if is_blamed and has_died and request.crashes == self._max_retries:
+            self._hold_back(request)
         else:
             self.lose(placement)
 
     def try_next_suspect(self) -> None:
-        tried = self._on_last_try
-        if tried and not (tried.has_ended or tried.has_progressed_since_crash or tried in self._suspects):
-            return
-        self._on_last_try = min(self._suspects, key=place_in_line, default=None)
-        if self._on_last_try:
-            self._suspects.remove(self._on_last_try)
-            self.requeue(self._on_last_try)
+        tried, first = self._on_last_try, min(self._suspects, key=place_in_line, default=None)
+        if tried and not (tried.has_ended or tried.has_progressed_since_loss or tried in self._suspects):
+            if first is None or first.rank >= tried.rank:
+                return
+            # Other work may starve it for any time, and the more urgent one must not wait for that.
+            self._hold_back(tried)
+        self._on_last_try = first
+        if first:
+            self._suspects.remove(first)
+            self.requeue(first)
+
+    def _hold_back(self, request: Request) -> None:
+        self._dispatcher.withdraw(request)
+        self.queue.discard(request)
+        self.queue.set_waiting(request, True)
+        self._suspects.add(request)
 
     def take_tokens(self, worker: WorkerView, tokens: tuple[wire.Token, ...], now: float) -> None:
         placements = worker.placements
@@ -189,8 +197,8 @@ class Lifecycle:
             return  # It was told to take over, but the KV was faster.
         target.is_decoding, target.computed = holder.is_decoding, max(holder.computed, target.cached_tokens)
         target.has_begun, target.cached_tokens = holder.has_begun, holder.cached_tokens
-        wait_s = now - request.last_token_s if holder.is_decoding else 0.0
-        request.handoff_s += wait_s
+        wait_s = now - request.last_token_s if holder.is_decoding else None
+        request.handoff_s += wait_s or 0.0
         self._port.observe(ports.HandOffCompleted(size_bytes, wait_s))
         if request.is_moving and len(request.output) > 1:
             request.migrations += 1

@@ -35,8 +35,8 @@ class RequestPreempted:
 @dataclass(frozen=True, slots=True)
 class HandOffCompleted:
     size_bytes: int
-    wait_s: float
-    """From the sender's last token until the receiver could decode."""
+    wait_s: float | None
+    """From the sender's last token until the receiver could decode. None for a move in mid-prompt."""
 
 
 @dataclass(frozen=True, slots=True)

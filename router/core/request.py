@@ -64,8 +64,11 @@ class Request:
     was_seated: bool = False
     has_ended: bool = False
     outlived_workers: frozenset[str] = frozenset()
+    losses: int = 0
+    """Workers in a row that were lost while computing it."""
     crashes: int = 0
-    progress_at_crash: int = 0
+    """Those of them that died, and did not just fall silent."""
+    progress_at_loss: int = 0
     progress: int = 0
     """The furthest position that any worker has computed."""
 
@@ -89,9 +92,16 @@ class Request:
         return self.record.sampling.max_tokens - len(self.output)
 
     @property
-    def has_progressed_since_crash(self) -> bool:
+    def has_progressed_since_loss(self) -> bool:
         """One token is not enough: a request that crashes every decode step gets one from each prefill."""
-        return self.progress >= self.progress_at_crash + 2
+        return self.progress >= self.progress_at_loss + 2
+
+    def count_loss(self, *, has_died: bool) -> None:
+        if self.has_progressed_since_loss:
+            self.losses = self.crashes = 0
+        self.losses += 1
+        self.crashes += has_died
+        self.progress_at_loss = self.progress
 
     def current_record(self) -> Record:
         return replace(self.record, output=tuple(self.output))

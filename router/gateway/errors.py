@@ -10,6 +10,8 @@ from router.backend import Ended, Outcome
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _RETRY_SOON = {"Retry-After": "1"}
+_DO_NOT_RETRY = {"X-Should-Retry": "false"}
+"""OpenAI's clients repeat a 500, which would let one request crash three times as many workers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,4 +79,4 @@ def error_of(ended: Ended) -> ApiError | None:
         case Outcome.CANCELLED:
             return ApiError(503, ended.reason or "The request was cancelled.", code="cancelled")
         case Outcome.FAILED:
-            return ApiError(500, ended.reason or "The request failed.", code="failed")
+            return ApiError(500, ended.reason or "The request failed.", code="failed", headers=_DO_NOT_RETRY)

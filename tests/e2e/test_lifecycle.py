@@ -10,10 +10,12 @@ import subprocess
 from contextlib import suppress
 
 import httpx
+import openai
 import psutil
 import pytest
 
 from tests.e2e.harness import Cluster, baton, wait_until
+from tests.e2e.traffic import Stream, continuation, counting
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PRIVATE_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -87,7 +89,7 @@ def test_restarts_and_a_graceful_stop_in_awkward_surroundings(model_path, tmp_pa
         "prefill.replicas": 0,
         "decode.threads": 1,
         "gateway.api_keys": "sesame",
-        "shutdown_grace_s": 100,
+        "shutdown_grace_s": 4,
     }
     with (
         socket.create_server(("127.0.0.1", 0)) as other_ray,
@@ -108,12 +110,13 @@ def test_restarts_and_a_graceful_stop_in_awkward_surroundings(model_path, tmp_pa
         wait_until(lambda: cluster.router_pid() not in (None, old_router) and healthy(), "a new router")
         assert cluster.worker_pids() == pids
 
-        stream = cluster.client.chat.completions.create(
-            model=cluster.model, messages=HELLO, max_tokens=40, stream=True, extra_body={"ignore_eos": True}
-        )
-        next(stream)
+        endless, short = Stream(cluster, counting(4, 8000, ignore_eos=True)), Stream(cluster, counting(4, 12))
+        short.read_to(1)
         cluster.process.send_signal(signal.SIGTERM)
-        assert list(stream)[-1].choices[0].finish_reason == "length"
+        wait_until(lambda: not healthy(), "/health to fail")
+        assert short.finish() == continuation(short.body)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            endless.finish()
         assert cluster.wait_for_exit() == 0
         assert_left_nothing(cluster)
         assert "sesame" not in cluster.output

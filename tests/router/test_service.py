@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import queue
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgpack
 import pytest
@@ -16,6 +18,7 @@ from router.core import core, membership
 from router.settings import RouterSettings
 from tests.router.core.clusters import expected_output, outcome, record, served, spec
 from tests.workers.benches import Bench
+from workers import process as worker_process
 from workers.engine.fake import FakeEngine
 from workers.model import ModelInfo
 from workers.process import WorkerProcess, WorkerSpec
@@ -65,12 +68,13 @@ class Rig:
         self.loop.run_until_complete(asyncio.wait([self.task]))
         self._socket.close()
 
-    def start_worker(self, worker_id, *, fingerprint="model", steps=None):
+    def start_worker(self, worker_id, *, fingerprint="model", steps=None, before_death=lambda: None):
         """With `steps`, it dies in the middle of the step after those."""
-        node, steps_left = spec(worker_id), iter(range(steps or 10**9))
+        node, steps_left = spec(worker_id, watchdog_s=1), iter(range(steps or 10**9))
 
         def spend(seconds):
             if next(steps_left, None) is None:
+                before_death()
                 raise Killed
 
         def locate_router():
@@ -156,6 +160,15 @@ def test_a_closed_connection_is_a_death_and_the_stream_goes_on(rig):
     assert served(*rig.answer(record())).decode_worker == "decode-0"
 
 
+def test_a_step_that_hangs_ends_the_worker_and_the_stream_goes_on(rig, monkeypatch):
+    hangs = queue.Queue()
+    monkeypatch.setattr(worker_process, "_exit_hung", hangs.put)
+    rig.start_worker("prefill-0")
+    rig.start_worker("decode-0", steps=10, before_death=hangs.get)
+    rig.until_states("ready", "ready")
+    assert served(*rig.answer(record(40, 30))).migrations == 1
+
+
 def test_a_worker_with_another_model_is_turned_away_and_both_sides_say_why(rig, caplog):
     rig.start_worker("decode-0", fingerprint="other")
     reason = "its model is other, the cluster's is model"
@@ -172,7 +185,7 @@ def test_a_worker_of_another_wire_version_is_told_so(rig):
         assert "wire version" in decode(socket.recv()).reason
 
 
-def test_a_worker_that_stays_silent_is_reported_for_a_restart(rig, monkeypatch):
+def test_a_worker_that_stays_silent_is_reported_for_a_restart_unless_it_has_died(rig, monkeypatch):
     rig.stop_router()
     rig.start_router(heartbeat_timeout_s=1)
     monkeypatch.setattr(service, "_SILENT_RESTART_S", 0)
@@ -183,6 +196,13 @@ def test_a_worker_that_stays_silent_is_reported_for_a_restart(rig, monkeypatch):
         socket.send(encode(joined("decode-0")))
         rig.until(lambda: rig.silent == ["decode-0"])
         rig.until_states("lost")
+
+    def is_left_alone():
+        rig.loop.run_in_executor = restart = Mock()
+        rig.service._restart_if_frozen("decode-0")
+        return not restart.called
+
+    rig.until(is_left_alone)
 
 
 def test_a_fault_in_the_core_stops_the_service(rig):

@@ -157,7 +157,7 @@ def test_a_request_that_crashes_workers_is_given_up(position, max_retries):
     transcript = cluster.submit(poison)
     cluster.finish(limit_s=60)
     assert outcome(transcript) is Outcome.FAILED
-    assert "workers in a row died" in transcript.endings[0].reason
+    assert "workers in a row were lost" in transcript.endings[0].reason
     assert len(cluster.seen(ports.WorkerLost)) == max_retries + 1
     cluster.finish_exactly(cluster.submit(record()))
 
@@ -216,6 +216,33 @@ def test_a_worker_that_freezes_costs_a_request_no_retries():
     cluster.nodes["decode-0"].frozen_until_s = cluster.timeline.now + 5
     cluster.finish_exactly(transcript)
     assert served(transcript).migrations == 1
+
+
+def test_a_request_whose_crashes_outlast_the_heartbeat_is_given_up_too():
+    class SlowCrashes(PoisonedCluster):
+        def kill(self, worker_id, restart_after_s):
+            node, kill = self.nodes[worker_id], super().kill
+            node.frozen_until_s = self.timeline.now + 6
+            self.timeline.at(self.timeline.now + 5, lambda: kill(worker_id, restart_after_s))
+
+    poison = record(100, 50)
+    cluster = SlowCrashes(poison, lambda job: job.computed >= 70, max_retries=1)
+    transcript = cluster.submit(poison)
+    cluster.finish(limit_s=120)
+    assert outcome(transcript) is Outcome.FAILED
+    assert 5 <= len(cluster.seen(ports.WorkerLost)) <= 5 + len(cluster.nodes)
+
+
+def test_an_urgent_last_try_does_not_wait_for_one_that_is_starved():
+    cluster = Cluster(spec("decode-0", slots=1), max_retries=1)
+    offline = cluster.submit(record(20, 100, offline=True))
+    cluster.run_until(lambda: offline.tokens)
+    cluster.kill("decode-0", restart_after_s=0.5)
+    online = [cluster.submit(record(20, 50), 0.3) for _ in range(6)]
+    cluster.run_until(lambda: online[0].tokens)
+    cluster.kill("decode-0", restart_after_s=0.5)
+    cluster.finish_exactly(offline, *online)
+    assert online[0].times_s[-1] < online[-1].times_s[0]
 
 
 def test_a_request_that_no_worker_can_hold_ends_with_an_error():

@@ -105,6 +105,13 @@ def test_a_refusal_gets_its_true_status(gateway, stream, in_submit, outcome, sta
     assert response.headers.get("retry-after") == retry_after
 
 
+def test_the_official_client_does_not_repeat_a_request_that_crashed_workers(gateway):
+    gateway.backend.outcome = Outcome.FAILED
+    with pytest.raises(openai.InternalServerError):
+        gateway.sdk().with_options(max_retries=2).chat.completions.create(model=MODEL, messages=HELLO)
+    assert gateway.backend.records.qsize() == 1
+
+
 def test_a_failure_after_the_first_token_is_never_taken_for_success(gateway, vocabulary):
     gateway.backend.tokens = vocabulary.tokenize("Hi")
     gateway.backend.outcome, gateway.backend.reason = Outcome.FAILED, "Workers keep dying."
