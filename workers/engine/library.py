@@ -31,7 +31,7 @@ def _initialize() -> None:
 
 def model_parameters(gpu_layers: int) -> llama_cpp.llama_model_params:
     _initialize()
-    parameters = llama_cpp.llama_model_default_params()
+    parameters: llama_cpp.llama_model_params = llama_cpp.llama_model_default_params()
     parameters.n_gpu_layers = gpu_layers
     if not gpu_layers:
         # A GPU build would otherwise claim GPU memory all the same, and send large batches there.

@@ -82,7 +82,8 @@ class Scheduler:
     def schedule(self, now: float) -> Plan:
         self._seating.settle()
         running, reserved = self._seated_in(Stage.RUNNING), self._seated_in(Stage.DISAGG_INIT)
-        streams, prompts = [], []
+        streams: list[Job] = []
+        prompts: list[Job] = []
         for job in running:
             # Newcomers join the round robin at its back: at its front, enough of them would starve the rest.
             job.last_turn = job.last_turn or next(self._turns)
