@@ -1,0 +1,134 @@
+"""One request's way to its row: what is final, what is tried again, and what stops the run."""
+
+import random
+import threading
+import time
+from http import HTTPStatus
+from typing import Any
+
+import httpx
+
+from cluster.batch.entries import Request
+from cluster.batch.rows import Row
+from cluster.client import http_options
+from cluster.errors import BatonError
+
+_FIRST_BACKOFF_S = 0.1
+_MAX_BACKOFF_S = 5.0
+_PROBES_PER_PATIENCE = 4
+_AWAY = (
+    HTTPStatus.REQUEST_TIMEOUT,
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.GATEWAY_TIMEOUT,
+)
+_ANSWER_TIMEOUT = httpx.Timeout(10, read=None, write=None)
+"""Offline work may wait for any time. `watch` notices a cluster that has gone silent."""
+
+
+class Endpoint:
+    """Shared by the threads that send."""
+
+    def __init__(self, url: str, key: str | None, patience_s: float) -> None:
+        self._url = url
+        self._patience_s = patience_s
+        self._options = http_options(url, key)
+        # Loading the certificates takes longer than all else in making a client.
+        self._tls = httpx.create_ssl_context(trust_env=self._options["trust_env"])
+        self._closed = threading.Event()
+        self._was_reached = False
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def connect(self) -> httpx.Client:
+        """One for each thread: the work that a shared pool does for a request grows with its size squared."""
+        try:
+            return httpx.Client(**self._options, verify=self._tls)
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            raise BatonError(f"Cannot use the proxy that the environment names: {error}") from None
+
+    def answer(self, http: httpx.Client, request: Request) -> Row:
+        backoff_s = _FIRST_BACKOFF_S
+        away_since = None
+        while True:
+            response = self._post(http, request)
+            if isinstance(response, httpx.HTTPError) or response.status_code in _AWAY:
+                away_since = away_since or time.monotonic()
+                self._check_patience(away_since, response)
+            elif response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+                # A full queue is a cluster at work, and a place in it is waited for like a turn in it.
+                away_since = None
+            else:
+                return self._row(request, response)
+            if self._closed.wait(_retry_after_s(response) + backoff_s * random.uniform(0.5, 1)):
+                raise BatonError("The run has ended.")
+            backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+
+    def watch(self) -> None:
+        """Raise if the cluster stops answering. A cut link or a frozen host breaks no waiting connection."""
+        interval_s = self._patience_s / _PROBES_PER_PATIENCE
+        heard_at = time.monotonic()
+        with self.connect() as http:
+            while not self._closed.wait(interval_s):
+                try:
+                    http.get("/live", timeout=interval_s)
+                    heard_at = time.monotonic()
+                except httpx.HTTPError as error:
+                    self._check_patience(heard_at, error)
+
+    def _post(self, http: httpx.Client, request: Request) -> httpx.Response | httpx.HTTPError:
+        headers = {"Content-Type": "application/json"}
+        try:
+            response = http.post(request.url, content=request.body, headers=headers, timeout=_ANSWER_TIMEOUT)
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.ConnectError) and not self._was_reached:
+                raise BatonError(f"Cannot reach {self._url} ({error}). Is Baton running there?") from None
+            self._was_reached |= not isinstance(error, httpx.ConnectTimeout)
+            return error
+        self._was_reached = True
+        return response
+
+    def _check_patience(self, since: float, last: httpx.Response | httpx.HTTPError) -> None:
+        if time.monotonic() - since >= self._patience_s:
+            cause = _describe(last) if isinstance(last, httpx.Response) else str(last) or type(last).__name__
+            raise BatonError(f"{self._url} has been unavailable for {self._patience_s:g} s ({cause}).")
+
+    def _row(self, request: Request, response: httpx.Response) -> Row:
+        """Raise for an answer that is not about this request, since every other line would get it too."""
+        match response.status_code, _json(response):
+            case HTTPStatus.UNAUTHORIZED | HTTPStatus.FORBIDDEN, _:
+                raise BatonError(f"{self._url} refused the key ({_describe(response)}). Check --api-key.")
+            case (HTTPStatus.OK, {"choices": list()} as body) | (
+                HTTPStatus.NOT_FOUND,
+                {"error": {"code": "model_not_found"}} as body,
+            ):
+                return Row.for_response(request, response.status_code, body)
+            case HTTPStatus.NOT_FOUND | HTTPStatus.METHOD_NOT_ALLOWED, _:
+                pass
+            case status, {"error": dict()} as body if response.is_error:
+                return Row.for_response(request, status, body)
+            case HTTPStatus.REQUEST_ENTITY_TOO_LARGE, _:
+                # From a proxy, whose limit is lower than the gateway's.
+                error = {"message": _describe(response), "type": "invalid_request_error", "param": None}
+                return Row.for_response(request, 413, {"error": error | {"code": "limit_exceeded"}})
+        raise BatonError(f"{self._url} does not answer like a Baton cluster ({_describe(response)}).")
+
+
+def _json(response: httpx.Response) -> Any:
+    try:
+        return response.json()
+    except ValueError:
+        return None
+
+
+def _describe(response: httpx.Response) -> str:
+    match _json(response):
+        case {"error": {"message": str(message)}}:
+            return f"{response.status_code}: {message}"
+    return f"{response.status_code} {response.reason_phrase}"
+
+
+def _retry_after_s(response: httpx.Response | httpx.HTTPError) -> float:
+    seconds = response.headers.get("Retry-After", "") if isinstance(response, httpx.Response) else ""
+    return min(float(seconds), _MAX_BACKOFF_S) if seconds.isdecimal() else 0

@@ -1,0 +1,82 @@
+"""What a line of IN asks for, or why it cannot be sent."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Self
+
+from cluster.batch.lines import Line
+
+_URLS = ("/v1/chat/completions", "/v1/completions")
+_MAX_ID_CHARS = 1024
+_AS_BATCH_WORK = {"offline": True, "stream": False, "stream_options": None}
+
+
+class Fault(StrEnum):
+    UNREADABLE_LINE = "unreadable_line"
+    INVALID_JSON = "invalid_json"
+    INVALID_CUSTOM_ID = "invalid_custom_id"
+    DUPLICATE_CUSTOM_ID = "duplicate_custom_id"
+    INVALID_METHOD = "invalid_method"
+    INVALID_URL = "invalid_url"
+    INVALID_BODY = "invalid_body"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    digest: str
+    custom_id: str
+    url: str
+    body: str
+    """The JSON to send."""
+
+
+@dataclass(frozen=True, slots=True)
+class BadLine:
+    digest: str
+    number: int
+    fault: Fault
+    message: str
+
+    @classmethod
+    def of(cls, line: Line, fault: Fault, problem: str, custom_id: str | None = None) -> Self:
+        named = "" if custom_id is None else f" (custom_id {custom_id!r})"
+        message = f"Line {line.number}{named}: {problem}"
+        return cls(_digest([line.number, line.text]), line.number, fault, message)
+
+
+def parse_entry(line: Line) -> Request | BadLine:
+    if line.problem:
+        return BadLine.of(line, Fault.UNREADABLE_LINE, line.problem)
+    try:
+        return _read_fields(line, json.loads(line.text))
+    except json.JSONDecodeError as error:
+        problem = f"It is not valid JSON. {error.msg}: column {error.colno}."
+    except ValueError:
+        problem = "It holds NaN, Infinity or a number that is too large."
+    except RecursionError:
+        problem = "It is nested too deeply."
+    return BadLine.of(line, Fault.INVALID_JSON, problem)
+
+
+def _read_fields(line: Line, fields: Any) -> Request | BadLine:
+    if not isinstance(fields, dict):
+        return BadLine.of(line, Fault.INVALID_JSON, "It is not a JSON object.")
+    custom_id, url, body = fields.get("custom_id"), fields.get("url"), fields.get("body")
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= _MAX_ID_CHARS:
+        problem = f"custom_id must be a string of 1 to {_MAX_ID_CHARS:,} characters."
+        return BadLine.of(line, Fault.INVALID_CUSTOM_ID, problem)
+    if fields.get("method") not in ("POST", "post", None):
+        return BadLine.of(line, Fault.INVALID_METHOD, "method must be POST.", custom_id)
+    if url not in _URLS:
+        return BadLine.of(line, Fault.INVALID_URL, f"url must be {' or '.join(_URLS)}.", custom_id)
+    if not isinstance(body, dict):
+        return BadLine.of(line, Fault.INVALID_BODY, "body must be a JSON object.", custom_id)
+    to_send = json.dumps(body | _AS_BATCH_WORK, separators=(",", ":"), allow_nan=False)
+    return Request(_digest([custom_id, url, body]), custom_id, url, to_send)
+
+
+def _digest(value: object) -> str:
+    """Stored in OUT: with another recipe, no earlier run could be resumed."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]

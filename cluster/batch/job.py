@@ -1,0 +1,59 @@
+"""One run of a batch."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from cluster.batch.endpoint import Endpoint
+from cluster.batch.ledger import Ledger, temporary_ledger
+from cluster.batch.lines import read_lines
+from cluster.batch.output import Output
+from cluster.batch.resume import resume
+from cluster.batch.rows import Row
+from cluster.batch.senders import send_all
+from cluster.batch.tally import Tally
+from cluster.errors import BatonError
+
+
+class Job:
+    """Made without a cluster. From then on, only requests lack their rows."""
+
+    def __init__(self, ledger: Ledger, output: Output) -> None:
+        self._ledger = ledger
+        self._output = output
+        found = resume(output, ledger)
+        self.tally = Tally(
+            lines=len(ledger),
+            succeeded=found.succeeded,
+            failed=found.failed,
+            from_earlier_runs=found.succeeded + found.failed,
+            outdated=found.outdated,
+        )
+        for line in ledger.bad_lines_without_row():
+            self._record(Row.for_bad_line(line))
+
+    def send(self, endpoint: Endpoint, concurrency: int) -> None:
+        started = time.monotonic()
+        try:
+            send_all(endpoint, self._ledger.requests_without_row(), concurrency, self._record)
+        finally:
+            self.tally.sending_s = time.monotonic() - started
+
+    def _record(self, row: Row) -> None:
+        self._output.append(row.encode())
+        self.tally.add(row)
+
+
+@contextmanager
+def open_job(source: Path, target: Path) -> Iterator[Job]:
+    # Whichever of the two cannot be opened is reported when its turn comes.
+    with suppress(OSError):
+        if os.path.samefile(source, target):
+            raise BatonError(f"{source} and {target} are the same file. Choose another for the output.")
+    with temporary_ledger(read_lines(source)) as ledger:
+        if not len(ledger):
+            raise BatonError(f"{source} is empty.")
+        with Output(target) as output:
+            yield Job(ledger, output)

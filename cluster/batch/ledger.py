@@ -1,0 +1,82 @@
+"""The lines of IN, and which of them have a row. On disk, so that memory does not grow with the batch."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+
+from cluster.batch.entries import BadLine, Fault, Request, parse_entry
+from cluster.batch.lines import Line
+from cluster.errors import BatonError
+
+_SCHEMA = """
+PRAGMA temp_store = FILE;
+PRAGMA journal_mode = OFF;
+CREATE TABLE lines (number INTEGER PRIMARY KEY, digest TEXT UNIQUE, custom_id TEXT UNIQUE, has_row DEFAULT 0);
+CREATE TABLE requests (number INTEGER PRIMARY KEY, url TEXT, body TEXT);
+CREATE TABLE bad_lines (number INTEGER PRIMARY KEY, fault TEXT, message TEXT);
+"""
+
+
+class Ledger:
+    """Ids are stored as JSON, because they may hold lone surrogates, which SQLite refuses."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.executescript(_SCHEMA)
+
+    def add(self, line: Line) -> None:
+        entry = parse_entry(line)
+        if isinstance(entry, Request) and (first := self.line_of(entry.custom_id)):
+            entry = BadLine.of(line, Fault.DUPLICATE_CUSTOM_ID, f"Line {first} has this id.", entry.custom_id)
+        execute = self._database.execute
+        if isinstance(entry, Request):
+            custom_id = json.dumps(entry.custom_id)
+            execute("INSERT INTO requests VALUES (?, ?, ?)", (line.number, entry.url, entry.body))
+        else:
+            custom_id = None
+            execute("INSERT INTO bad_lines VALUES (?, ?, ?)", (line.number, entry.fault, entry.message))
+        execute("INSERT INTO lines VALUES (?, ?, ?, 0)", (line.number, entry.digest, custom_id))
+
+    def __len__(self) -> int:
+        return self._number("SELECT count(*) FROM lines") or 0
+
+    def line_of(self, custom_id: str) -> int | None:
+        return self._number("SELECT number FROM lines WHERE custom_id = ?", json.dumps(custom_id))
+
+    def has_digest(self, start: str) -> bool:
+        """Whether some line's digest is, or begins with, this."""
+        query = "SELECT number FROM lines WHERE digest BETWEEN ? AND ?"
+        return self._number(query, start, start + "~") is not None
+
+    def tick_off(self, digest: str) -> bool:
+        """Note that a line has its row. False if there is no such line, or it had one already."""
+        query = "UPDATE lines SET has_row = 1 WHERE digest = ? AND NOT has_row"
+        return self._database.execute(query, (digest,)).rowcount == 1
+
+    def bad_lines_without_row(self) -> Iterator[BadLine]:
+        query = "SELECT digest, number, fault, message FROM bad_lines NATURAL JOIN lines WHERE NOT has_row"
+        for digest, number, fault, message in self._database.execute(f"{query} ORDER BY number"):
+            yield BadLine(digest, number, Fault(fault), message)
+
+    def requests_without_row(self) -> Iterator[Request]:
+        query = "SELECT digest, custom_id, url, body FROM requests NATURAL JOIN lines WHERE NOT has_row"
+        for digest, custom_id, url, body in self._database.execute(f"{query} ORDER BY number"):
+            yield Request(digest, json.loads(custom_id), url, body)
+
+    def _number(self, query: str, *parameters: str) -> int | None:
+        found = self._database.execute(query, parameters).fetchone()
+        return int(found[0]) if found else None
+
+
+@contextmanager
+def temporary_ledger(lines: Iterable[Line]) -> Iterator[Ledger]:
+    try:
+        # SQLite unlinks a database that has no name as it opens it, so even SIGKILL leaves nothing behind.
+        with closing(sqlite3.connect("")) as database:
+            ledger = Ledger(database)
+            for line in lines:
+                ledger.add(line)
+            yield ledger
+    except sqlite3.OperationalError as error:
+        raise BatonError(f"Cannot keep a temporary copy of the batch: {error}. Set TMPDIR.") from None

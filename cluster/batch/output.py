@@ -1,0 +1,83 @@
+"""OUT as a file: held by one run at a time, and changed only in ways that survive a kill."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from cluster.errors import BatonError
+
+_MAX_ROW_BYTES = 64 * 2**20
+"""Far beyond any answer. It bounds what reading some other file can cost."""
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptors = ExitStack()
+
+    def __enter__(self) -> Self:
+        with self._reporting_errors():
+            if self.path.exists() and not self.path.is_file():
+                raise BatonError(f"{self.path} is not a regular file, which a batch needs to resume from.")
+            with ExitStack() as descriptors:
+                self._descriptor = self._open_locked(self.path, descriptors)
+                self._descriptors = descriptors.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._descriptors, self._reporting_errors():
+            os.fsync(self._descriptor)
+
+    def lines(self) -> Iterator[bytes]:
+        with self._reporting_errors(), open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            while line := file.readline(_MAX_ROW_BYTES):
+                yield line
+
+    def append(self, data: bytes) -> None:
+        with self._reporting_errors():
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+
+    def cut_end(self, size_bytes: int) -> None:
+        with self._reporting_errors():
+            os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - size_bytes)
+
+    def replace(self, lines: Iterable[bytes]) -> None:
+        """All at once: a kill leaves either the old lines or the new ones."""
+        with self._reporting_errors():
+            target = self.path.resolve()
+            with tempfile.TemporaryDirectory(prefix=".baton-batch-", dir=target.parent) as folder:
+                draft = Path(folder, target.name)
+                descriptor = self._open_locked(draft, self._descriptors)
+                shutil.copymode(target, draft)
+                with open(descriptor, "wb", closefd=False) as file:
+                    file.writelines(lines)
+                os.fsync(descriptor)
+                draft.replace(target)
+                self._descriptor = descriptor
+
+    def _open_locked(self, path: Path, descriptors: ExitStack) -> int:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        descriptors.callback(os.close, descriptor)
+        taken = BatonError(f"Another `baton batch` is writing to {self.path}.")
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise taken from None
+        # Another run may have replaced the file between our opening it and locking it.
+        if not os.path.samestat(os.fstat(descriptor), path.stat()):
+            raise taken
+        return descriptor
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BatonError(f"Cannot write {self.path}: {error.strerror}.") from None

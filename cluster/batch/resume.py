@@ -1,0 +1,74 @@
+"""Decides whether OUT is an earlier run of IN, and only then makes it ready for more rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cluster.batch.ledger import Ledger
+from cluster.batch.output import Output
+from cluster.batch.rows import Row, torn_digest
+from cluster.errors import BatonError
+
+
+@dataclass(slots=True)
+class Findings:
+    succeeded: int = 0
+    failed: int = 0
+    outdated: int = 0
+    """Rows of failure whose line has since been fixed, moved or removed."""
+    torn_bytes: int = 0
+    lacks_newline: bool = False
+
+
+def resume(output: Output, ledger: Ledger) -> Findings:
+    """Tick off the lines that have their row."""
+    findings = _inspect(output, ledger)
+    if findings.outdated:
+        output.replace(_current_rows(output, ledger))
+    elif findings.torn_bytes:
+        output.cut_end(findings.torn_bytes)
+    elif findings.lacks_newline:
+        output.append(b"\n")
+    return findings
+
+
+def _inspect(output: Output, ledger: Ledger) -> Findings:
+    findings = Findings()
+    is_empty, is_related = True, False
+    for number, data in enumerate(output.lines(), start=1):
+        findings.lacks_newline = not data.endswith(b"\n")
+        if data.isspace():
+            continue
+        is_empty = False
+        if (row := Row.decode(data)) is None:
+            if not findings.lacks_newline or (digest := torn_digest(data)) is None:
+                raise _refusal(output, f"its line {number} is not a row that `baton batch` wrote")
+            findings.torn_bytes = len(data)
+            is_related = is_related or ledger.has_digest(digest)
+        elif ledger.tick_off(row.digest):
+            findings.succeeded += row.succeeded
+            findings.failed += not row.succeeded
+            is_related = True
+        elif ledger.has_digest(row.digest):
+            raise _refusal(output, f"its line {number} repeats an earlier row")
+        else:
+            input_line = None if row.custom_id is None else ledger.line_of(row.custom_id)
+            if row.succeeded:
+                why = f"line {input_line} of the input asks differently" if input_line else "the input lacks"
+                raise _refusal(output, f"its line {number} answers {row.custom_id!r}, which {why}")
+            findings.outdated += 1
+            is_related = is_related or input_line is not None
+    if not (is_empty or is_related):
+        raise _refusal(output, "none of its rows is for a line of the input")
+    return findings
+
+
+def _current_rows(output: Output, ledger: Ledger) -> Iterator[bytes]:
+    for data in output.lines():
+        if (row := Row.decode(data)) and ledger.has_digest(row.digest):
+            yield data.rstrip() + b"\n"
+
+
+def _refusal(output: Output, reason: str) -> BatonError:
+    return BatonError(
+        f"{output.path} is not the output of this batch: {reason}. It was left as it is. Choose another file."
+    )

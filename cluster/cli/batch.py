@@ -1,0 +1,55 @@
+"""`baton batch`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cluster.cli import options
+from cluster.cli.signals import stop_on_signals
+from cluster.errors import BatonError
+
+
+def batch(
+    source: Annotated[Path, Argument(metavar="IN", help="Requests, in OpenAI's batch JSONL.")],
+    target: Annotated[
+        Path, Argument(metavar="OUT", help="Gets a row for each line. A rerun goes on with it.")
+    ],
+    url: Annotated[
+        str | None,
+        Option("--url", metavar="URL", envvar="BATON_URL", help="A running cluster. Default: start one."),
+    ] = None,
+    api_key: options.ApiKey = None,
+    concurrency: Annotated[int, Option(min=1, max=4096, metavar="N", help="Requests in flight.")] = 128,
+    patience_s: Annotated[
+        int, Option("--patience", min=1, metavar="SECONDS", help="How long the cluster may be unavailable.")
+    ] = 120,
+    model: options.Model = None,
+    prefill: options.Prefill = None,
+    decode: options.Decode = None,
+    config: options.Config = None,
+    overrides: options.Overrides = None,
+    address: options.Address = None,
+) -> None:
+    """Run a batch file as offline work, on a running cluster or on a temporary one."""
+    with stop_on_signals() as signals:
+        from rich.console import Console
+
+        from cluster.batch.display import showing_progress, summary
+        from cluster.batch.endpoint import Endpoint
+        from cluster.batch.job import open_job
+        from cluster.cli.temporary import Setup, cluster_for_one_job
+
+        if url and model is not None:
+            raise BatonError(f"--model would set up a new cluster, but {url} is to answer.")
+        setup = Setup(model, prefill, decode, config, overrides, address)
+        with open_job(source, target) as job:
+            try:
+                if job.tally.left:
+                    with cluster_for_one_job(setup, url, api_key) as (url, api_key):
+                        signals.check()
+                        with showing_progress(job.tally, Console(stderr=True)):
+                            job.send(Endpoint(url, api_key, patience_s), concurrency)
+            finally:
+                print(summary(job.tally), file=sys.stderr)

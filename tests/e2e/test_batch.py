@@ -1,0 +1,43 @@
+import json
+import signal
+import subprocess
+
+from tests.cluster.batch.fakes import line, rows
+from tests.e2e.harness import BATON, baton, environment, wait_until
+
+
+def test_a_killed_batch_is_finished_by_a_rerun(cluster, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = {"messages": messages, "max_tokens": 2, "stream": True, "stream_options": {"include_usage": True}}
+    lines = [
+        json.dumps({"custom_id": "chat", "method": "POST", "url": "/v1/chat/completions", "body": chat}),
+        line("chat"),
+        line("too hot", temperature=9),
+        line("other model", model="other"),
+        *(line(f"plain-{index}", max_tokens=12, ignore_eos=True) for index in range(6)),
+    ]
+    source.write_text("\r\n".join(lines), encoding="utf-16")
+    arguments = ["batch", source, target, "--url", cluster.url]
+
+    with subprocess.Popen([*BATON, *arguments, "--concurrency", "1"], env=environment()) as first:
+        try:
+            wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") >= 2, "an answer")
+        finally:
+            first.kill()
+    assert first.returncode == -signal.SIGKILL
+    kept = target.read_bytes()
+    assert kept.count(b"\n") < len(lines)
+
+    rerun = baton(*arguments)
+    assert rerun.returncode == 0, rerun.stderr
+    assert "10 of 10 lines done: 7 succeeded, 3 failed." in rerun.stderr
+    assert target.read_bytes().startswith(kept[: kept.rindex(b"\n")])
+    by_id = {row["custom_id"]: row for row in rows(target)}
+    assert len(by_id) == len(rows(target)) == len(lines)
+    assert by_id["chat"]["response"]["body"]["object"] == "chat.completion"
+    assert by_id[None]["error"]["line"] == 2
+    assert by_id["too hot"]["response"]["body"]["error"]["param"] == "temperature"
+    assert by_id["other model"]["response"]["status_code"] == 404
+    assert by_id["plain-5"]["response"]["body"]["usage"]["completion_tokens"] == 12
+    wait_until(lambda: not any(worker["running"] for worker in cluster.workers().values()), "an idle cluster")
