@@ -1,11 +1,12 @@
 import os
 import sys
-from pathlib import Path
+
+from cluster.shadowing import PACKAGE_ROOT
 
 if __name__ == "__main__":
-    # `python -m` puts the current folder first, where a user's router.py or workers.py would shadow ours.
-    if sys.path[0] == os.getcwd():
-        sys.path[0] = str(Path(__file__).resolve().parents[1])
+    # `python -m` puts the current folder first, where a user's files would shadow the libraries.
+    if sys.path[0] == os.getcwd() != str(PACKAGE_ROOT):
+        del sys.path[0]
 
     from cluster.cli import main
 

@@ -16,27 +16,37 @@ _STREAM_TIMEOUT = httpx.Timeout(10, read=None)
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
+def _base_url(url: str) -> str:
+    # People paste the base URL that they gave to an OpenAI client.
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
+def http_options(url: str, key: str | None) -> dict[str, Any]:
+    """The arguments of an httpx client for the cluster at `url`."""
+    try:
+        parsed = httpx.URL(_base_url(url))
+    except httpx.InvalidURL as error:
+        raise BatonError(f"{url!r} is not a URL: {error}.") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host or not 0 < (parsed.port or 1) < 2**16:
+        raise BatonError(f"{url!r} is not an HTTP URL, such as http://127.0.0.1:8000.")
+    key = (key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BatonError("A key must be printable ASCII.")
+    return {
+        "base_url": parsed,
+        "headers": {"Authorization": f"Bearer {key}"} if key else {},
+        "timeout": _TIMEOUT,
+        # A proxy from the environment would reach its own loopback, not ours.
+        "trust_env": parsed.host not in _LOOPBACK,
+    }
+
+
 class Client:
     def __init__(self, url: str, key: str | None) -> None:
-        # People paste the base URL that they gave to an OpenAI client.
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._url = _base_url(url)
         try:
-            parsed = httpx.URL(self._url)
-        except httpx.InvalidURL as error:
-            raise BatonError(f"{url!r} is not a URL: {error}.") from None
-        if parsed.scheme not in ("http", "https") or not parsed.host or not 0 < (parsed.port or 1) < 2**16:
-            raise BatonError(f"{url!r} is not an HTTP URL, such as http://127.0.0.1:8000.")
-        key = (key or "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise BatonError("A key must be printable ASCII.")
-        try:
-            self._http = httpx.Client(
-                base_url=parsed,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=_TIMEOUT,
-                # A proxy from the environment would reach its own loopback, not ours.
-                trust_env=parsed.host not in _LOOPBACK,
-            )
+            # A stream holds its connection, so httpx's own limit would be a queue in front of the cluster's.
+            self._http = httpx.Client(**http_options(url, key), limits=httpx.Limits(max_connections=None))
         except (ImportError, ValueError, httpx.InvalidURL) as error:
             raise BatonError(f"Cannot use the proxy that the environment names: {error}") from None
 
@@ -44,6 +54,9 @@ class Client:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._http.close()
 
     def status(self) -> dict[str, Any]:
@@ -53,25 +66,41 @@ class Client:
             raise self._not_baton()
         return status
 
-    def drain(self, worker_id: str) -> None:
-        self._change_worker(worker_id, "drain")
+    def drain(self, worker_id: str, *, until_restart: bool = False) -> None:
+        self._change_worker(worker_id, "drain?until_restart=true" if until_restart else "drain")
 
     def undrain(self, worker_id: str) -> None:
         self._change_worker(worker_id, "undrain")
 
+    def take_down(self) -> None:
+        with self._request("POST", "/v1/cluster/down", {}):
+            pass
+
+    def is_live(self) -> bool:
+        try:
+            with self._request("GET", "/live"):
+                return True
+        except BatonError:
+            return False
+
     def chat(self, prompt: str, parameters: Mapping[str, object]) -> Iterator[str]:
         """Stream the answer's text. A parameter that is None takes the server's default."""
-        body = {**parameters, "messages": [{"role": "user", "content": prompt}], "stream": True}
-        with self._request("POST", "/v1/chat/completions", body, _STREAM_TIMEOUT) as response:
+        body = {**parameters, "messages": [{"role": "user", "content": prompt}]}
+        for event in self.chat_events(body):
+            for choice in event.get("choices", ()):
+                if text := choice["delta"].get("content"):
+                    yield text
+
+    def chat_events(self, body: Mapping[str, object]) -> Iterator[dict[str, Any]]:
+        streamed = {**body, "stream": True}
+        with self._request("POST", "/v1/chat/completions", streamed, _STREAM_TIMEOUT) as response:
             for data in _event_data(response):
                 if data == b"[DONE]":
                     return
                 event = self._parse(data)
                 if "error" in event:
                     raise BatonError(f"The answer broke off: {event['error']['message']}")
-                for choice in event.get("choices", ()):
-                    if text := choice["delta"].get("content"):
-                        yield text
+                yield event
         raise BatonError(f"The answer broke off: {self._url} closed the stream.")
 
     def _change_worker(self, worker_id: str, action: str) -> None:

@@ -1,4 +1,4 @@
-"""Turns settings and a model into the workers to start, with every default resolved."""
+"""Turns settings and a model into the workers to start."""
 
 import logging
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ logger = logging.getLogger("baton.cluster")
 class PlannedWorker:
     role: Role
     settings: WorkerSettings
+    demand: Mapping[str, float]
+    """Ray resources."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +38,8 @@ class Deployment:
         return self.settings.engine.model_copy(update={"context_tokens": self.context_tokens})
 
 
-def plan_deployment(settings: Settings, model: ModelInfo, model_name: str, cores: int) -> Deployment:
-    pools = _share_cores(settings.pools, cores)
-    if settings.engine.deterministic:
-        pools = _make_slots_private(pools)
+def plan_deployment(settings: Settings, model: ModelInfo, model_name: str) -> Deployment:
+    pools = _make_slots_private(settings.pools) if settings.engine.deterministic else settings.pools
     context_tokens = _context_tokens(settings.engine, pools, model)
     workers: dict[str, PlannedWorker] = {}
     for role, pool in pools.items():
@@ -48,22 +48,25 @@ def plan_deployment(settings: Settings, model: ModelInfo, model_name: str, cores
             check_settings(worker, context_tokens)
         except ValueError as error:
             raise SettingsError(f"{role}: {error}") from None
-        workers |= {f"{role}-{index}": PlannedWorker(role, worker) for index in range(pool.replicas)}
-    threads = sum(worker.settings.threads or 0 for worker in workers.values())
-    if threads > cores:
-        logger.warning(
-            "The workers run %d threads on %d usable core(s) and will slow each other down.", threads, cores
-        )
+        planned = PlannedWorker(role, worker, pool.demand)
+        workers |= {f"{role}-{index}": planned for index in range(pool.replicas)}
     return Deployment(settings, model, model_name, context_tokens, workers)
 
 
-def _share_cores(pools: Mapping[Role, PoolSettings], cores: int) -> dict[Role, PoolSettings]:
-    claimed = sum(pool.threads * pool.replicas for pool in pools.values() if pool.threads)
-    sharers = sum(pool.replicas for pool in pools.values() if not pool.threads)
-    return {
-        role: pool.model_copy(update={"threads": pool.threads or max(1, (cores - claimed) // sharers)})
-        for role, pool in pools.items()
-    }
+def share_cores(workers: Mapping[str, PlannedWorker], cores: int, address: str) -> dict[str, int]:
+    """The threads of each of one node's workers."""
+    claims = {worker_id: worker.settings.threads for worker_id, worker in workers.items()}
+    spare = cores - sum(claim for claim in claims.values() if claim)
+    sharers = sum(not claim for claim in claims.values())
+    threads = {worker_id: claim or max(1, spare // sharers) for worker_id, claim in claims.items()}
+    if (total := sum(threads.values())) > cores:
+        logger.warning(
+            "The workers on %s run %d threads on %d usable core(s) and will slow each other down.",
+            address,
+            total,
+            cores,
+        )
+    return threads
 
 
 def _make_slots_private(pools: Mapping[Role, PoolSettings]) -> dict[Role, PoolSettings]:

@@ -2,68 +2,141 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from functools import partial
+from pathlib import Path
 
-from cluster.cores import usable_cores
 from cluster.deployment import Deployment, plan_deployment
-from cluster.errors import SettingsError
-from cluster.models import model_name, pull
+from cluster.errors import BatonError, SettingsError
+from cluster.launch import ROUTER, Common, RouterLaunch, plan_launches
+from cluster.models import hub_id, model_name, pull
 from cluster.ports import http_url, reserve_port
 from cluster.runtime.local import local_ray
+from cluster.runtime.remote import remote_ray
 from cluster.settings.schema import Settings
+from cluster.target import Target
 from router.gateway.settings import check_exposure
 from workers.engine.inspection import inspect_model
 from workers.wire.keys import ClusterKeys
 
 logger = logging.getLogger("baton.cluster")
 
+# The modules that import Ray are imported late, once its environment is in place.
+
 
 @dataclass(frozen=True, slots=True)
 class RunningCluster:
     url: str
+    """As seen from this machine."""
     deployment: Deployment
-    shut_down: Callable[[float], None]
-    """Refuses new requests, and gives running ones this many seconds to finish."""
-    wait_for_failure: Callable[[], NoReturn]
-    """Raises `BatonError` once Ray itself is lost. Lost actors are restarted and do not count."""
+    shut_down: Callable[[], None]
+    """Refuses new requests, and gives running ones the grace period to finish."""
+    wait: Callable[[], None]
+    """Returns after `baton down`, and raises `BatonError` if Ray is lost. Lost actors are restarted."""
 
 
 @contextmanager
-def local_cluster(settings: Settings) -> Iterator[RunningCluster]:
-    """Whatever can be refused is refused before Ray starts, the quickest checks first."""
+def start_cluster(settings: Settings, target: Target | None = None) -> Iterator[RunningCluster]:
+    """Whatever can be refused is refused before anything starts, the quickest checks first."""
     try:
         check_exposure(settings.host, settings.gateway)
     except ValueError as error:
         raise SettingsError(str(error)) from None
-    with reserve_port(settings.host, settings.port) as port:
-        model = inspect_model(pull(settings.model).absolute())
-        deployment = plan_deployment(settings, model, model_name(settings.model), usable_cores())
-        _announce(deployment)
-        with local_ray() as ray:
-            # These import Ray, whose environment is in place only now.
-            from cluster.runtime.actors import Launch
-            from cluster.runtime.supervisor import Supervisor
+    with _on_shared_ray(settings, target) if target else _on_private_ray(settings) as cluster:
+        yield cluster
 
-            launch = Launch(
-                deployment, ClusterKeys.generate(), port, ray.log_pipe, logger.getEffectiveLevel()
+
+def remove_deployment(target: Target) -> None:
+    with remote_ray(target):
+        from cluster.runtime import registry
+        from cluster.runtime.supervisor import shut_down_router
+
+        running = registry.survey()
+        if not running:
+            raise BatonError(f"The Ray cluster has no deployment named {target.name!r}.")
+        launch = running[ROUTER].launch if ROUTER in running else None
+        shut_down_router((launch if isinstance(launch, RouterLaunch) else Settings()).shutdown_grace_s)
+        registry.remove_all()
+
+
+@contextmanager
+def _on_private_ray(settings: Settings) -> Iterator[RunningCluster]:
+    for role, pool in settings.pools.items():
+        if pool.resources:
+            raise SettingsError(
+                f"{role}.resources picks among the nodes of a Ray cluster, so it needs --address."
             )
-            supervisor = Supervisor(launch)
-            supervisor.start()
-            url = http_url(settings.host, port)
-            yield RunningCluster(url, deployment, supervisor.shut_down, ray.wait_for_failure)
+    with reserve_port(settings.host, settings.port) as port:
+        deployment = _plan(settings)
+        with local_ray() as ray:
+            yield from _deploy(deployment, port, ClusterKeys.generate(), ray.log_pipe, ray.check, None)
 
 
-def _announce(deployment: Deployment) -> None:
+@contextmanager
+def _on_shared_ray(settings: Settings, target: Target) -> Iterator[RunningCluster]:
+    with remote_ray(target), ExitStack() as stack:
+        from cluster.runtime import registry
+        from cluster.runtime.nodes import check_own_node, own_address
+        from cluster.runtime.supervisor import exclusively
+
+        stack.enter_context(exclusively(target.name))
+        running = registry.survey()
+        if running and not target.detached:
+            raise BatonError(
+                f"The deployment {target.name!r} is already running. "
+                "Add --detach to change it, choose another --name, or remove it with `baton down`."
+            )
+        launches = {name: actor.launch for name, actor in running.items() if actor.launch}
+        router = launches.get(ROUTER)
+        is_here = isinstance(router, RouterLaunch) and router.common.router_address == own_address()
+        if isinstance(router, RouterLaunch) and is_here and settings.port in (0, router.http_port):
+            port = router.http_port
+        elif ROUTER in running and router is None and settings.port:
+            # A router whose settings are not known may be the one on that port.
+            port = settings.port
+        else:
+            port = stack.enter_context(reserve_port(settings.host, settings.port))
+        keys = next((launch.common.keys for launch in launches.values()), ClusterKeys.generate())
+        yield from _deploy(_plan(settings), port, keys, None, check_own_node, target)
+
+
+def _plan(settings: Settings) -> Deployment:
+    model = inspect_model(pull(settings.model).absolute())
+    deployment = plan_deployment(settings, model, model_name(settings.model))
     logger.info("Starting %s with a context of %d tokens.", deployment.model_name, deployment.context_tokens)
-    for worker_id, worker in deployment.workers.items():
-        settings = worker.settings
-        logger.info(
-            "%s: threads: %s, slots: %d, KV: %d tokens (%.0f MiB)",
-            worker_id,
-            settings.threads,
-            settings.slots,
-            settings.kv_tokens,
-            settings.kv_tokens * deployment.model.kv_bytes_per_token / 2**20,
-        )
+    return deployment
+
+
+def _deploy(
+    deployment: Deployment,
+    port: int,
+    keys: ClusterKeys,
+    log_pipe: Path | None,
+    check_ray: Callable[[], None],
+    target: Target | None,
+) -> Iterator[RunningCluster]:
+    from cluster.runtime.nodes import find_nodes, own_address
+    from cluster.runtime.supervisor import Supervisor, shut_down_router
+    from cluster.runtime.watch import wait_until_removed
+
+    settings = deployment.settings
+    common = Common(
+        deployment.model,
+        hub_id(settings.model),
+        deployment.engine,
+        settings.network,
+        keys,
+        own_address(),
+        log_pipe,
+        logger.getEffectiveLevel(),
+    )
+    nodes = find_nodes(deployment.workers, settings.placement_timeout_s if target else 0)
+    supervisor = Supervisor(settings.shutdown_grace_s, detached=bool(target and target.detached))
+    supervisor.converge(plan_launches(deployment, common, nodes, port))
+    yield RunningCluster(
+        http_url(settings.host, port),
+        deployment,
+        partial(shut_down_router, settings.shutdown_grace_s),
+        partial(wait_until_removed, check_ray, deployment.workers if target else {}),
+    )

@@ -101,8 +101,11 @@ class Backend(Protocol):
     def metrics(self) -> bytes:
         """Prometheus' text format."""
 
-    def drain(self, worker_id: str) -> None:
+    def drain(self, worker_id: str, *, until_restart: bool = False) -> None:
         """Start moving a worker's requests away, and send it no more. Raises `DrainError`."""
 
     def undrain(self, worker_id: str) -> None:
         """Put a drained worker back in service. Raises `UnknownWorkerError`."""
+
+    def take_down(self) -> None:
+        """Refuse new requests, and have the cluster removed once the running ones have ended. Idempotent."""

@@ -16,7 +16,7 @@ from router.gateway.app import create_app
 from router.gateway.server import server_config
 from router.gateway.settings import GatewaySettings
 from router.gateway.vocabulary import Vocabulary
-from router.service import RouterService
+from router.service import RouterService, Runtime
 from router.settings import RouterSettings
 from workers.engine import vocabulary as llama_vocabulary
 from workers.model import ModelInfo
@@ -42,24 +42,22 @@ class RouterSpec:
     http_host: str
     http_port: int
     host: str = "127.0.0.1"
+    """Where the workers reach it."""
+    ports: range | None = None
 
 
 class RouterServer:
     """`run` blocks. The other methods are for other threads."""
 
-    def __init__(
-        self, spec: RouterSpec, on_worker_silent: Callable[[str], None], vocabulary: Vocabulary | None = None
-    ) -> None:
+    def __init__(self, spec: RouterSpec, runtime: Runtime, vocabulary: Vocabulary | None = None) -> None:
         family, _, _, _, address = socket.getaddrinfo(
             spec.http_host, spec.http_port, type=socket.SOCK_STREAM
         )[0]
         self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
         self.http_port: int = self._listener.getsockname()[1]
-        control, self.endpoint = Network(spec.keys).listen(spec.host)
+        control, self.endpoint = Network(spec.keys, ports=spec.ports).listen(spec.host)
         self._loop = uvloop.new_event_loop()
-        self._service = RouterService(
-            control, spec.router, spec.model.fingerprint, on_worker_silent, self._loop
-        )
+        self._service = RouterService(control, spec.router, spec.model.fingerprint, runtime, self._loop)
         vocabulary = vocabulary or llama_vocabulary.Vocabulary(spec.model.path)
         app = create_app(self._service, vocabulary, spec.model_name, spec.context_tokens, spec.gateway)
         self._http = uvicorn.Server(server_config(app, spec.gateway))
@@ -72,10 +70,14 @@ class RouterServer:
         self._loop.run_until_complete(self._serve())
 
     def status(self) -> ClusterStatus:
-        async def read() -> ClusterStatus:
-            return self._service.status()
+        return self._call_soon(self._service.status)
 
-        return self._call(read())
+    def drain(self, worker_id: str) -> None:
+        """Until its process ends. Raises `DrainError`."""
+        self._call_soon(lambda: self._service.drain(worker_id, until_restart=True))
+
+    def forget(self, worker_id: str) -> None:
+        self._call_soon(lambda: self._service.forget(worker_id))
 
     def refusals(self) -> dict[str, str]:
         return self._service.refusals.copy()
@@ -95,6 +97,12 @@ class RouterServer:
         await _wait_while(lambda: bool(core.requests), grace_s)
         core.abort_all("the server is shutting down", time.monotonic())
         await _wait_while(lambda: bool(self._http.server_state.tasks), _FLUSH_S)
+
+    def _call_soon(self, function: Callable[[], _T]) -> _T:
+        async def call() -> _T:
+            return function()
+
+        return self._call(call())
 
     def _call(self, coroutine: Coroutine[None, None, _T]) -> _T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

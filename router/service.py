@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 import zmq
 
@@ -28,26 +28,35 @@ _SILENT_RESTART_S = 10.0
 _DISCONNECTED = "its connection closed"
 
 
+class Runtime(Protocol):
+    """Whoever runs the cluster's processes. Calls come on a thread of their own, and may block."""
+
+    def restart(self, worker_id: str) -> None: ...
+
+    def take_down(self) -> None: ...
+
+
 class RouterService:
     def __init__(
         self,
         socket: Socket,
         settings: RouterSettings,
         model_fingerprint: str,
-        on_worker_silent: Callable[[str], None],
+        runtime: Runtime,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._loop = loop
         self.refusals: dict[str, str] = {}
         self.core = RouterCore(settings, model_fingerprint, self, time.monotonic())
         self._socket = socket
-        self._on_worker_silent = on_worker_silent
+        self._runtime = runtime
         self._metrics = Metrics(self.core.status)
         self._listeners: dict[str, Listener] = {}
         self._unreachable: set[bytes] = set()
         self._restart_timers: dict[str, asyncio.TimerHandle] = {}
         self._is_read_scheduled = False
         self._failure: Exception | None = None
+        self._taking_down: asyncio.Future[None] | None = None
         self._has_requests = asyncio.Event()
 
     async def run(self) -> None:
@@ -65,6 +74,13 @@ class RouterService:
             raise self._failure
         finally:
             self._loop.remove_reader(self._socket.fileno())
+
+    def forget(self, worker_id: str) -> None:
+        """The worker has been removed for good."""
+        self.core.forget(worker_id, time.monotonic())
+        self.refusals.pop(worker_id, None)
+        if timer := self._restart_timers.pop(worker_id, None):
+            timer.cancel()
 
     # Backend
 
@@ -85,14 +101,20 @@ class RouterService:
     def metrics(self) -> bytes:
         return self._metrics.render()
 
-    def drain(self, worker_id: str) -> None:
-        self.core.members.drain(worker_id)
+    def drain(self, worker_id: str, *, until_restart: bool = False) -> None:
+        self.core.members.drain(worker_id, until_restart=until_restart)
         _log.info("Draining %s", worker_id)
         self.core.tick(time.monotonic())
 
     def undrain(self, worker_id: str) -> None:
         self.core.members.undrain(worker_id)
         _log.info("%s is back in service", worker_id)
+
+    def take_down(self) -> None:
+        self.core.close()
+        if self._taking_down is None:
+            _log.info("Taking the cluster down")
+            self._taking_down = self._loop.run_in_executor(None, self._runtime.take_down)
 
     # Port
 
@@ -147,7 +169,7 @@ class RouterService:
         incarnation = self.core.members.by_id[worker_id].incarnation
         self.send(incarnation, wire.Renew(()))
         if incarnation not in self._unreachable:
-            self._loop.run_in_executor(None, self._on_worker_silent, worker_id)
+            self._loop.run_in_executor(None, self._runtime.restart, worker_id)
 
     def _schedule_read(self) -> None:
         if not self._is_read_scheduled:

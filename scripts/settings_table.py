@@ -44,6 +44,8 @@ def _values(field: FieldInfo) -> str:
         return "`true`, `false`"
     if isinstance(field.default, tuple):
         return "list"
+    if isinstance(field.default, dict):
+        return "mapping"
     bounds = [
         f"{sign} {getattr(rule, name)}"
         for rule in field.metadata

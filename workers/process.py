@@ -40,6 +40,10 @@ class WorkerSpec:
     engine: EngineSettings
     keys: ClusterKeys
     host: str = "127.0.0.1"
+    """Where its peers reach it."""
+    ports: range | None = None
+    node: str = "127.0.0.1"
+    """The address that operators know its machine by."""
 
 
 def load_engine(spec: WorkerSpec) -> tuple[Engine, StepCosts]:
@@ -64,12 +68,12 @@ class WorkerProcess:
         self, spec: WorkerSpec, load: Callable[[WorkerSpec], tuple[Engine, StepCosts]] = load_engine
     ) -> None:
         engine, costs = load(spec)
-        self._network = Network(spec.keys)
+        self._network = Network(spec.keys, ports=spec.ports)
         self._peers = PeerLinks(self._network, spec.host)
         self._worker = Worker(engine, spec.settings, costs, self, time.monotonic)
         self._watchdog = Watchdog(spec.settings.watchdog_s, lambda: self._worker.expected_step_s, _exit_hung)
         self._profile = self._worker.profile(
-            spec.worker_id, spec.role, spec.host, os.getpid(), self._peers.endpoint, spec.model.fingerprint
+            spec.worker_id, spec.role, spec.node, os.getpid(), self._peers.endpoint, spec.model.fingerprint
         )
         codec.prepare()
         # What exists now lives for ever, and scanning it again would pause the streams.

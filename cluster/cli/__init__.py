@@ -5,10 +5,10 @@ import sys
 
 import typer
 
-from cluster.cli import operating, serving
+from cluster.cli import batch, operating, serving
 from cluster.errors import BatonError
 from cluster.runtime.environment import SINGLE_THREADED_LIBRARIES
-from workers.model import ModelError
+from cluster.shadowing import import_own_packages
 
 app = typer.Typer(
     help="Serve GGUF models behind the OpenAI API, with prefill and decode on separate workers.",
@@ -17,12 +17,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serving.serve, serving.run, serving.pull, operating.status, operating.drain):
+for command in (serving.serve, serving.run, batch.batch, serving.pull):
     app.command()(command)
+for operation in (operating.status, operating.drain, operating.down):
+    app.command()(operation)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serving.node)
 
 
 def main() -> None:
     os.environ.update(SINGLE_THREADED_LIBRARIES)
+    import_own_packages()
+
+    from workers.model import ModelError
+
     try:
         app(prog_name="baton")
     except (BatonError, ModelError) as error:

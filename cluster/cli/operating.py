@@ -1,18 +1,22 @@
-"""`baton status` and `drain`."""
+"""`baton status`, `drain` and `down`."""
 
 import json
+import logging
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from cluster.cli import options
+from cluster.cli.signals import stop_on_signals
 from cluster.errors import BatonError
+from cluster.logs import configure_logging
+from cluster.target import choose_target
 
 if TYPE_CHECKING:
     from cluster.client import Client
 
-_DRAIN_POLL_S = 0.1
+_POLL_S = 0.1
 
 
 def status(
@@ -33,7 +37,15 @@ def status(
 
 
 def drain(
-    worker: Annotated[str, Argument(metavar="WORKER", help="An id from `baton status`, such as decode-0.")],
+    worker: Annotated[
+        str | None, Argument(metavar="WORKER", help="An id from `baton status`, such as decode-0.")
+    ] = None,
+    node: Annotated[
+        str | None, Option("--node", metavar="IP", help="Every worker of this node, in place of WORKER.")
+    ] = None,
+    until_restart: Annotated[
+        bool, Option("--until-restart", help="The worker serves again once it has been restarted.")
+    ] = False,
     undo: Annotated[bool, Option("--undo", help="Put the worker back in service.")] = False,
     url: options.Url = options.DEFAULT_URL,
     admin_key: options.AdminKey = None,
@@ -41,14 +53,57 @@ def drain(
     """Move a worker's requests to the others while they go on, and send it no more."""
     from cluster.client import Client
 
+    if (worker is None) == (node is None):
+        raise BatonError("Name either a WORKER or a --node.")
+    if undo and until_restart:
+        raise BatonError("--until-restart is for a drain, not for --undo.")
     with Client(url, admin_key) as client:
-        if undo:
-            client.undrain(worker)
-            print(f"{worker} is back in service.")
+        worker_ids = [worker] if worker is not None else _workers_on(client, node)
+        for worker_id in worker_ids:
+            if undo:
+                client.undrain(worker_id)
+                print(f"{worker_id} is back in service.")
+            else:
+                client.drain(worker_id, until_restart=until_restart)
+        for worker_id in [] if undo else worker_ids:
+            _wait_until_drained(client, worker_id)
+            print(f"{worker_id} is drained.")
+
+
+def down(
+    context: Context,
+    url: options.Url = options.DEFAULT_URL,
+    admin_key: options.AdminKey = None,
+    address: options.Address = None,
+    name: options.Name = None,
+) -> None:
+    """Let running requests finish, then remove a deployment. With --address, its router need not answer."""
+    source = context.get_parameter_source("url")
+    has_url = source is not None and source.name == "COMMANDLINE"
+    if has_url and (address or name):
+        raise BatonError("Name the deployment either by --url, or by --address and --name.")
+    with stop_on_signals():
+        configure_logging("baton", logging.INFO)
+        if not has_url and (target := choose_target(address, name)):
+            from cluster.serving import remove_deployment
+
+            remove_deployment(target)
         else:
-            client.drain(worker)
-            _wait_until_drained(client, worker)
-            print(f"{worker} is drained.")
+            from cluster.client import Client
+
+            with Client(url, admin_key) as client:
+                client.take_down()
+                while client.is_live():
+                    time.sleep(_POLL_S)
+        print("The deployment is down.")
+
+
+def _workers_on(client: "Client", node: str | None) -> list[str]:
+    workers = [worker for worker in client.status()["workers"] if worker["state"] != "lost"]
+    if found := [worker["id"] for worker in workers if worker["node"] == node]:
+        return found
+    nodes = ", ".join(sorted({worker["node"] for worker in workers})) or "none"
+    raise BatonError(f"No worker runs on {node}. The nodes with workers are: {nodes}.")
 
 
 def _wait_until_drained(client: "Client", worker_id: str) -> None:
@@ -59,7 +114,7 @@ def _wait_until_drained(client: "Client", worker_id: str) -> None:
             return
         if state != "draining":
             raise BatonError(f"The drain did not finish: {worker_id} is {state}.")
-        time.sleep(_DRAIN_POLL_S)
+        time.sleep(_POLL_S)
 
 
 def _print_table(body: dict[str, Any]) -> None:

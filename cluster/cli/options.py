@@ -20,6 +20,20 @@ Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting, such as decode.slots=16. May be repeated."),
 ]
+Address = Annotated[
+    str | None,
+    Option(
+        "--address",
+        metavar="RAY",
+        help="A running Ray cluster that this machine is a node of: its head's HOST:PORT, or auto.",
+    ),
+]
+Name = Annotated[
+    str | None,
+    Option(
+        "--name", metavar="NAME", help="Tells deployments on one Ray cluster apart.", show_default="default"
+    ),
+]
 Url = Annotated[str, Option("--url", metavar="URL", envvar="BATON_URL", help="The running cluster.")]
 ApiKey = Annotated[
     str | None, Option("--api-key", metavar="KEY", envvar="BATON_API_KEY", help="One of gateway.api_keys.")

@@ -1,17 +1,17 @@
-"""`baton serve`, `run` and `pull`."""
+"""`baton serve`, `run`, `node` and `pull`."""
 
 import logging
 import os
-import sys
 import time
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from cluster.cli import options
 from cluster.cli.signals import stop_on_signals
-from cluster.errors import BatonError
+from cluster.cli.temporary import Setup, cluster_for_one_job
 from cluster.logs import configure_logging
+from cluster.target import choose_target
 
 if TYPE_CHECKING:
     from cluster.settings.schema import Settings
@@ -29,6 +29,11 @@ def serve(
     ] = None,
     config: options.Config = None,
     overrides: options.Overrides = None,
+    address: options.Address = None,
+    name: options.Name = None,
+    detach: Annotated[
+        bool, Option("--detach", help="Leave it running on --address, or change what runs there, and exit.")
+    ] = False,
 ) -> None:
     """Serve a model until stopped. SIGTERM lets running requests finish; Ctrl-C does not."""
     started = time.monotonic()
@@ -39,20 +44,22 @@ def serve(
 
         flags = {"model": model, "prefill": prefill, "decode": decode, "host": host, "port": port}
         settings = load_settings(config, overrides or [], flags)
+        target = choose_target(address, name, detach=detach)
         _warn_of_client_keys(settings)
 
-        from cluster.serving import local_cluster
+        from cluster.serving import start_cluster
 
-        with local_cluster(settings) as cluster:
+        with start_cluster(settings, target) as cluster:
             try:
                 signals.check()
-                name, elapsed_s = cluster.deployment.model_name, time.monotonic() - started
-                print(f"Baton is ready at {cluster.url} ({name}, started in {elapsed_s:.1f} s)", flush=True)
-                cluster.wait_for_failure()
+                served, elapsed_s = cluster.deployment.model_name, time.monotonic() - started
+                print(f"Baton is ready at {cluster.url} ({served}, started in {elapsed_s:.1f} s)", flush=True)
+                if not detach:
+                    cluster.wait()
             except KeyboardInterrupt:
-                if signals.terminated:
+                if signals.terminated and not detach:
                     logger.info("Shutting down. Running requests have %g s.", settings.shutdown_grace_s)
-                    cluster.shut_down(settings.shutdown_grace_s)
+                    cluster.shut_down()
 
 
 def run(
@@ -69,36 +76,30 @@ def run(
     decode: options.Decode = None,
     config: options.Config = None,
     overrides: options.Overrides = None,
+    address: options.Address = None,
 ) -> None:
     """Answer prompts and exit, on a running cluster or on a temporary one."""
     with stop_on_signals() as signals:
         from cluster.cli.answers import print_answers
         from cluster.client import Client
 
-        parameters = {"max_tokens": max_tokens, "temperature": temperature}
-        if url:
-            given = {"--prefill": prefill, "--decode": decode, "--config": config, "--set": overrides or None}
-            if names := [name for name, value in given.items() if value is not None]:
-                raise BatonError(f"{', '.join(names)} would set up a new cluster, but {url} is to answer.")
-            with Client(url, api_key) as client:
-                print_answers(client, prompts, parameters | {"model": model})
-            return
-
-        configure_logging("baton", logging.WARNING)
-
-        from cluster.settings.loading import load_settings
-
-        # The address in a file or variable belongs to `baton serve`, which may be running on it.
-        private = ["host=127.0.0.1", "port=0", *(overrides or [])]
-        settings = load_settings(config, private, {"model": model, "prefill": prefill, "decode": decode})
-        print(f"Starting a temporary cluster for {settings.model} ...", file=sys.stderr)
-
-        from cluster.serving import local_cluster
-
-        api_key = api_key or next((key.get_secret_value() for key in settings.gateway.api_keys), None)
-        with local_cluster(settings) as cluster, Client(cluster.url, api_key) as client:
+        parameters = {"max_tokens": max_tokens, "temperature": temperature, "model": model if url else None}
+        setup = Setup(model, prefill, decode, config, overrides, address)
+        with cluster_for_one_job(setup, url, api_key) as access, Client(*access) as client:
             signals.check()
             print_answers(client, prompts, parameters)
+
+
+def node(context: Context) -> None:
+    """Run a Ray node, set up for Baton, until stopped. Takes the options of `ray start`.
+
+    The head: baton node --head
+
+    Any other: baton node --address HEAD:6379 --resources '{"decode": 1}'
+    """
+    from cluster.runtime.node import run_node
+
+    run_node(context.args)
 
 
 def pull(

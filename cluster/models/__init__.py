@@ -1,5 +1,5 @@
 """From what the user gives as a model to a GGUF file on this machine."""
 
-from cluster.models.sources import DEFAULT_MODEL, model_name, pull
+from cluster.models.sources import DEFAULT_MODEL, hub_id, model_name, pull
 
-__all__ = ["DEFAULT_MODEL", "model_name", "pull"]
+__all__ = ["DEFAULT_MODEL", "hub_id", "model_name", "pull"]

@@ -23,6 +23,11 @@ def hub_conversion(repository: str, revision: str) -> Path:
     return directory() / f"{repository.replace('/', '--')}-{revision[:12]}-Q8_0.gguf"
 
 
+def copies(fingerprint: str) -> Path:
+    """The folder for a model that came from another node."""
+    return directory() / "copies" / fingerprint
+
+
 def folder_conversion(folder: Path) -> Path:
     """Where the folder's conversion belongs. Changing any file that the converter reads changes the name."""
     folder = folder.resolve()

@@ -21,8 +21,8 @@ _FORMS = "Give a GGUF file, a checkpoint folder, or a hub id such as owner/repo 
 def pull(spec: str) -> Path:
     """Return the GGUF file that `spec` stands for, downloading and converting it unless it is cached."""
     try:
-        if hub_id := _as_hub_id(spec):
-            return _pull_from_hub(hub_id["repository"], hub_id["quantization"])
+        if match := _as_hub_id(spec):
+            return _pull_from_hub(match["repository"], match["quantization"])
         return _pull_from_disk(spec)
     except OSError as error:
         raise ModelError(f"Cannot get the model {spec}: {error}") from error
@@ -30,16 +30,20 @@ def pull(spec: str) -> Path:
 
 def model_name(spec: str) -> str:
     """The name that clients see: a hub id as given, or the name of the file or folder."""
-    return spec if _as_hub_id(spec) else _as_path(spec).name
+    return hub_id(spec) or _as_path(spec).name
+
+
+def hub_id(spec: str) -> str | None:
+    return spec if _as_hub_id(spec) else None
 
 
 def _as_hub_id(spec: str) -> re.Match[str] | None:
     if os.path.lexists(spec):
         return None
-    hub_id = _HUB_ID.fullmatch(spec)
-    if hub_id and not hub_id["quantization"] and spec.lower().endswith(".gguf"):
+    match = _HUB_ID.fullmatch(spec)
+    if match and not match["quantization"] and spec.lower().endswith(".gguf"):
         return None
-    return hub_id
+    return match
 
 
 def _as_path(spec: str) -> Path:

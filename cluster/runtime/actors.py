@@ -7,56 +7,47 @@ recovery does not depend on the supervisor. Each imports only what its own proce
 import logging
 import os
 import signal
+import threading
 import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
-from cluster.deployment import Deployment
+from cluster.cores import usable_cores
 from cluster.errors import BatonError
+from cluster.launch import ROUTER, RouterLaunch, WorkerLaunch
 from cluster.logs import configure_logging, send_stderr_to
 from cluster.ports import explain_bind_error
-from workers.model import ModelError
-from workers.wire.keys import ClusterKeys
+from cluster.runtime import registry
+from cluster.runtime.nodes import own_address
+from workers.model import ModelError, ModelInfo
+from workers.wire.sockets import PortsTakenError
 
 if TYPE_CHECKING:
     from router.server import RouterServer
-
-ROUTER = "router"
-"""The router actor's name. A worker actor's name is its id."""
 
 _RELOAD_PAUSE_S = 2
 _LOCATE_PAUSE_S = 0.1
 _LOCATE_TIMEOUT_S = 5
 
+_Launch = TypeVar("_Launch", RouterLaunch, WorkerLaunch)
+
 logger = logging.getLogger("baton.cluster")
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """What Ray hands to every actor, at its first start and at each restart."""
-
-    deployment: Deployment
-    keys: ClusterKeys
-    http_port: int
-    log_pipe: Path
-    log_level: int
-
-
-class _Actor(ABC):
-    def __init__(self, name: str, launch: Launch) -> None:
+class _Actor(ABC, Generic[_Launch]):
+    def __init__(self, name: str, launch: _Launch) -> None:
         self._name = name
-        self._launch = launch
+        self._launch: _Launch = launch
         self._loop: Callable[[], None] | None = None
-        send_stderr_to(launch.log_pipe)
-        configure_logging(name, launch.log_level)
+        if launch.common.log_pipe:
+            send_stderr_to(launch.common.log_pipe)
+        configure_logging(name, launch.common.log_level)
         # Ray's handler would count SIGTERM as a planned exit, which it does not restart.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         context = ray.get_runtime_context()
@@ -64,7 +55,7 @@ class _Actor(ABC):
         with warnings.catch_warnings(action="ignore"):
             restarted = context.was_current_actor_reconstructed
         if restarted:
-            logger.warning("Restarted as process %d.", os.getpid())
+            logger.warning("Restarted as process %d on %s.", os.getpid(), own_address())
             # Until this constructor returns, Ray may fail a call as made to an unavailable actor.
             context.current_actor.run.options(max_task_retries=-1).remote()
 
@@ -76,7 +67,7 @@ class _Actor(ABC):
         """Return why this actor cannot start, or None."""
         try:
             self._loop = self._prepare()
-        except (BatonError, ModelError) as error:
+        except (BatonError, ModelError, PortsTakenError) as error:
             return str(error)
         except Exception as error:
             logger.exception("Unexpected failure at start-up.")
@@ -99,68 +90,122 @@ class _Actor(ABC):
             os._exit(1)
 
 
-class WorkerActor(_Actor):
+class WorkerActor(_Actor[WorkerLaunch]):
     """`run` keeps Ray's main thread, which otherwise wakes 100 times a second to take the GIL."""
 
     def _prepare(self) -> Callable[[], None]:
-        from workers.engine.inspection import as_on_disk
         from workers.process import WorkerProcess, WorkerSpec
 
-        deployment = self._launch.deployment
-        worker = deployment.workers[self._name]
+        common, plan = self._launch.common, self._launch.plan
+        # After a restart it may be on a smaller node than its share was worked out for.
+        threads = plan.settings.threads or min(self._launch.threads, usable_cores())
         process = WorkerProcess(
             WorkerSpec(
                 worker_id=self._name,
-                role=worker.role,
-                model=as_on_disk(deployment.model),
-                settings=worker.settings,
-                engine=deployment.engine,
-                keys=self._launch.keys,
+                role=plan.role,
+                host=common.network.address_on(own_address()),
+                ports=common.network.port_range,
+                node=own_address(),
+                model=self._model(),
+                settings=plan.settings.model_copy(update={"threads": threads}),
+                engine=common.engine,
+                keys=common.keys,
             )
         )
         return lambda: process.run(_locate_router)
 
+    def _model(self) -> ModelInfo:
+        from cluster.models.replicas import obtain
+        from workers.engine.inspection import as_on_disk
 
-class RouterActor(_Actor):
-    """Needs several of Ray's threads: it answers calls while `run` and `shut_down` block."""
+        common = self._launch.common
+        if own_address() == common.router_address:
+            return as_on_disk(common.model)
+        return obtain(common.model, common.hub_id, _read_from_router)
 
-    THREADS = 4
+
+class RouterActor(_Actor[RouterLaunch]):
+    """Needs several of Ray's threads: it answers calls while `run`, `outlive` and `shut_down` block."""
+
+    THREADS = 8
 
     _server: "RouterServer | None" = None
 
     def _prepare(self) -> Callable[[], None]:
         from router.server import RouterServer, RouterSpec
 
-        deployment, settings = self._launch.deployment, self._launch.deployment.settings
+        launch, common = self._launch, self._launch.common
+        assert common.engine.context_tokens
         spec = RouterSpec(
-            model=deployment.model,
-            model_name=deployment.model_name,
-            context_tokens=deployment.context_tokens,
-            router=settings.router,
-            gateway=settings.gateway,
-            keys=self._launch.keys,
-            http_host=settings.host,
-            http_port=self._launch.http_port,
+            model=common.model,
+            model_name=launch.model_name,
+            context_tokens=common.engine.context_tokens,
+            router=launch.router,
+            gateway=launch.gateway,
+            keys=common.keys,
+            http_host=launch.http_host,
+            http_port=launch.http_port,
+            host=common.network.address_on(own_address()),
+            ports=common.network.port_range,
         )
         try:
-            self._server = RouterServer(spec, _restart_worker)
+            self._server = RouterServer(spec, self)
         except OSError as error:
             raise BatonError(explain_bind_error(spec.http_host, spec.http_port, error)) from None
         return self._server.run
 
+    # For the workers
+
     def endpoint(self) -> str | None:
         return self._server.endpoint if self._server else None
 
-    def roll_call(self) -> tuple[set[str], dict[str, str]]:
-        """The workers that are ready, and those that were turned away with the reasons."""
-        if not self._server:
-            return set(), {}
-        ready = {worker.id for worker in self._server.status().workers if worker.state == "ready"}
-        return ready, self._server.refusals()
+    def read_model(self, part: int, offset: int) -> bytes:
+        from cluster.models.replicas import read_chunk
 
-    def shut_down(self, grace_s: float) -> None:
+        return read_chunk(self._launch.common.model, part, offset)
+
+    # For the supervisor
+
+    def roll_call(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The state of each worker that has joined, and the reason for each that was turned away."""
+        if not self._server:
+            return {}, {}
+        return {worker.id: worker.state for worker in self._server.status().workers}, self._server.refusals()
+
+    def drain(self, worker_id: str) -> bool:
+        """Whether another worker can take over."""
+        from router.backend import DrainError
+
         if self._server:
-            self._server.shut_down(grace_s)
+            with suppress(DrainError):
+                self._server.drain(worker_id)
+                return True
+        return False
+
+    def forget(self, worker_id: str) -> None:
+        if self._server:
+            self._server.forget(worker_id)
+
+    def shut_down(self) -> None:
+        if self._server:
+            self._server.shut_down(self._launch.shutdown_grace_s)
+
+    def outlive(self) -> None:
+        """Never returns, so the call fails when this actor is removed."""
+        threading.Event().wait()
+
+    # For the router
+
+    def restart(self, worker_id: str) -> None:
+        logger.warning("%s has been silent for too long. Restarting it.", worker_id)
+        try:
+            ray.kill(ray.get_actor(worker_id), no_restart=False)
+        except (RayError, ValueError) as error:
+            logger.error("Cannot restart %s: %s", worker_id, error)
+
+    def take_down(self) -> None:
+        self.shut_down()
+        registry.remove_all()
 
 
 def _locate_router() -> str:
@@ -173,9 +218,12 @@ def _locate_router() -> str:
         time.sleep(_LOCATE_PAUSE_S)
 
 
-def _restart_worker(worker_id: str) -> None:
-    logger.warning("%s has been silent for too long. Restarting it.", worker_id)
+def _read_from_router(part: int, offset: int) -> bytes:
     try:
-        ray.kill(ray.get_actor(worker_id), no_restart=False)
+        read = ray.get_actor(ROUTER).read_model.options(max_task_retries=-1)
+        chunk: object = ray.get(read.remote(part, offset))
     except (RayError, ValueError) as error:
-        logger.error("Cannot restart %s: %s", worker_id, error)
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        raise ModelError(f"Cannot copy the model from the router's node: {cause}") from None
+    assert isinstance(chunk, bytes)
+    return chunk

@@ -1,4 +1,4 @@
-"""The environment that keeps a local Ray instance private. It must be in place before `import ray`.
+"""The environment of Ray's processes. It must be in place before `import ray`.
 
 Left alone, Ray calls cloud-metadata addresses, reports usage and listens on every interface.
 """
@@ -6,10 +6,11 @@ Left alone, Ray calls cloud-metadata addresses, reports usage and listens on eve
 import os
 import secrets
 import site
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
-PACKAGE_ROOT = Path(__file__).resolve().parents[2]
+from cluster.shadowing import PACKAGE_ROOT
 
 SINGLE_THREADED_LIBRARIES = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -19,6 +20,15 @@ SINGLE_THREADED_LIBRARIES = {
     "OMP_NUM_THREADS": "1",
 }
 _OPENMP_LIMITS = {"OMP_THREAD_LIMIT", "OMP_DYNAMIC"}
+
+RAY_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_worker_niceness": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # It answers SIGTERM with a stack dump.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
 
 
 def make_private_home(folder: Path) -> Path:
@@ -30,31 +40,52 @@ def make_private_home(folder: Path) -> Path:
 
 
 def local_environment(ambient: Mapping[str, str], home: Path) -> dict[str, str]:
+    """For an instance that only this process uses."""
     # The user's RAY_* variables describe some other cluster: its address, its token, its Redis, its job.
-    inherited = {
-        name: value
-        for name, value in ambient.items()
-        if not name.startswith("RAY_") and name not in _OPENMP_LIMITS
-    }
+    inherited = {name: value for name, value in ambient.items() if not name.startswith("RAY_")}
     # Ray's processes run in another folder than ours.
     search_path = [
         os.path.abspath(entry) for entry in ambient.get("PYTHONPATH", "").split(os.pathsep) if entry
     ]
-    return {
-        **inherited,
-        **SINGLE_THREADED_LIBRARIES,
-        "HOME": str(home),
-        # Packages from `pip install --user` are found through HOME otherwise.
-        "PYTHONUSERBASE": site.getuserbase(),
+    return _rehouse(inherited, home) | {
         "PYTHONPATH": os.pathsep.join([str(PACKAGE_ROOT), *search_path]),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
         # Despite its name, this is what keeps Ray on loopback on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_worker_niceness": "0",
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        # It answers SIGTERM with a stack dump.
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     }
+
+
+def node_environment(ambient: Mapping[str, str], home: Path) -> dict[str, str]:
+    """For a node of a cluster that others join. What would follow HOME stays where it was."""
+    cache = Path(ambient.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    defaults = {"XDG_CACHE_HOME": str(cache), "RAY_AUTH_MODE": "token"}
+    if not ambient.get("RAY_AUTH_TOKEN"):
+        defaults["RAY_AUTH_TOKEN_PATH"] = str(Path.home() / ".ray" / "auth_token")
+    given = {name: value for name, value in ambient.items() if value or name not in defaults}
+    for name in given.keys() & {"BATON_CACHE_DIR", "HF_HOME", "HF_HUB_CACHE", "RAY_AUTH_TOKEN_PATH"}:
+        given[name] = given[name] and os.path.abspath(os.path.expanduser(given[name]))
+    return _rehouse(defaults | given, home)
+
+
+def _rehouse(ambient: Mapping[str, str], home: Path) -> dict[str, str]:
+    return {
+        **{name: value for name, value in ambient.items() if name not in _OPENMP_LIMITS},
+        **SINGLE_THREADED_LIBRARIES,
+        **RAY_SETTINGS,
+        "HOME": str(home),
+        # Packages from `pip install --user` are found through HOME otherwise.
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+@contextmanager
+def environment_of(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        os.environ.clear()
+        os.environ.update(variables)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -21,6 +21,8 @@ from ray._private.parameter import RayParams
 from ray._private.ray_constants import OBJECT_STORE_MINIMUM_MEMORY_BYTES
 from ray._private.resource_isolation_config import ResourceIsolationConfig
 
+from cluster.cores import usable_cores
+
 _HOUR_MS = 3_600_000
 
 _SYSTEM_CONFIG = {
@@ -92,9 +94,7 @@ def start_head(folder: Path) -> tuple[str, list["subprocess.Popen[bytes]"]]:
     parameters = RayParams(
         temp_dir=str(folder),
         session_name="ray",
-        # Actors claim no CPUs from Ray: the deployment has shared them out already.
-        num_cpus=0,
-        num_gpus=0,
+        num_cpus=usable_cores(),
         # Ray asks a cloud-metadata address about any TPU that it detects.
         resources={"TPU": 0},
         object_store_memory=OBJECT_STORE_MINIMUM_MEMORY_BYTES,

@@ -1,35 +1,141 @@
-"""Creates a deployment's actors on the Ray instance that this process is connected to."""
+"""Brings the actors of this Ray namespace in line with a set of launches."""
 
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.errors import BatonError
-from cluster.runtime.actors import ROUTER, Launch, RouterActor, WorkerActor
+from cluster.launch import ROUTER, Launch, RouterLaunch, WorkerLaunch
+from cluster.rollout import plan_rollout
+from cluster.runtime import registry
+from cluster.runtime.actors import RouterActor, WorkerActor
 
+_SCHEDULE_TIMEOUT_S = 120
 _JOIN_TIMEOUT_S = 60
-_JOIN_PAUSE_S = 0.05
-_SHUT_DOWN_MARGIN_S = 5
+_POLL_S = 0.05
+_CALL_TIMEOUT_S = 5
 
 logger = logging.getLogger("baton.cluster")
 
 
+class _Lock:
+    """Only its name matters."""
+
+
+@contextmanager
+def exclusively(name: str) -> Iterator[None]:
+    """Keep other drivers from changing this deployment. Ray lets go for a driver that is killed."""
+    lock_class: Any = ray.remote(_Lock)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    try:
+        lock = lock_class.options(name=registry.LOCK, num_cpus=0, scheduling_strategy=here).remote()
+    except ValueError:
+        raise BatonError(
+            f"The deployment {name!r} is held by another `baton serve`, which is deploying it or was "
+            "started without --detach. Let that one finish or stop it, or choose another --name."
+        ) from None
+    try:
+        yield
+    finally:
+        del lock
+
+
+def shut_down_router(grace_s: float) -> None:
+    """Refuse new requests, and wait for the running ones."""
+    if router := registry.find(ROUTER):
+        try:
+            ray.get(router.__ray_ready__.remote(), timeout=_CALL_TIMEOUT_S)
+            ray.get(router.shut_down.remote(), timeout=grace_s + _CALL_TIMEOUT_S)
+        except RayError:
+            logger.warning("The router did not answer. Stopping without it.")
+
+
 class Supervisor:
-    """The actors live as long as this object does."""
+    """Unless they are detached, the actors live as long as this object does."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._worker_ids = set(launch.deployment.workers)
-        self._router = _create(RouterActor, ROUTER, launch, max_concurrency=RouterActor.THREADS)
-        self._actors = {ROUTER: self._router}
-        self._actors |= {name: _create(WorkerActor, name, launch) for name in launch.deployment.workers}
+    def __init__(self, grace_s: float, *, detached: bool) -> None:
+        self._grace_s = grace_s
+        self._detached = detached
+        self._actors: dict[str, Any] = {}
 
-    def start(self) -> None:
-        """Load all actors side by side, and return once every worker has joined the router."""
-        loading = {actor.load.remote(): name for name, actor in self._actors.items()}
+    def converge(self, wanted: Mapping[str, Launch]) -> None:
+        """Returns once every worker has joined the router. On failure, what ran before is brought back."""
+        before = registry.survey()
+        try:
+            self._roll_out(wanted)
+        except BatonError as error:
+            if not before:
+                registry.remove_all()
+                raise
+            raise BatonError(f"{error}\n{self._roll_back(before)}") from None
+        except KeyboardInterrupt:
+            if self._detached and not before:
+                registry.remove_all()
+            raise
+
+    def _roll_back(self, before: Mapping[str, registry.Running]) -> str:
+        # One that had no node would not get one now.
+        launches = {name: actor.launch for name, actor in before.items() if actor.launch and actor.node_id}
+        if ROUTER not in launches:
+            registry.remove_all()
+            return "The earlier deployment had no working router, and is removed."
+        logger.warning("Going back to the earlier settings.")
+        try:
+            self._roll_out(launches)
+        except BatonError as error:
+            return f"Going back to the earlier settings failed too: {error}"
+        return "The deployment serves with its earlier settings."
+
+    def _roll_out(self, wanted: Mapping[str, Launch]) -> None:
+        running = registry.survey()
+        rollout = plan_rollout(
+            {name: actor.launch for name, actor in running.items()},
+            {name: actor.node_id for name, actor in running.items()},
+            wanted,
+        )
+        if ROUTER in rollout.stop:
+            logger.info("Replacing the router. Running requests have %g s.", self._grace_s)
+            shut_down_router(self._grace_s)
+            registry.remove(ROUTER)
+        self._retire([name for name in rollout.stop if name != ROUTER], keep_listed=wanted)
+        self._start({name: wanted[name] for name in rollout.start})
+        for name in rollout.replace:
+            self._retire([name], keep_listed=wanted)
+            self._start({name: wanted[name]})
+        self._wait_for_workers(wanted.keys() - {ROUTER})
+
+    def _retire(self, worker_ids: Collection[str], keep_listed: Collection[str]) -> None:
+        """What has not moved away within the grace period is failed over."""
+        for worker_id in worker_ids:
+            logger.info("Stopping %s.", worker_id)
+        draining = [worker_id for worker_id in worker_ids if _ask_router("drain", worker_id)]
+        deadline_s = time.monotonic() + self._grace_s
+        while draining and time.monotonic() < deadline_s:
+            time.sleep(_POLL_S)
+            states, _ = _roll_call()
+            draining = [worker_id for worker_id in draining if states.get(worker_id) == "draining"]
+        for worker_id in worker_ids:
+            registry.remove(worker_id)
+        # Until then the router would take the old process for the new one.
+        deadline_s = time.monotonic() + _CALL_TIMEOUT_S
+        while worker_ids and time.monotonic() < deadline_s and _joined(_roll_call()[0]) & set(worker_ids):
+            time.sleep(_POLL_S)
+        for worker_id in worker_ids:
+            if worker_id not in keep_listed:
+                _ask_router("forget", worker_id)
+
+    def _start(self, launches: Mapping[str, Launch]) -> None:
+        """Load them side by side."""
+        actors = {name: self._create(name, launch) for name, launch in launches.items()}
+        self._actors |= actors
+        _wait_for_processes(actors)
+        loading = {actor.load.remote(): name for name, actor in actors.items()}
         while loading:
             (done,), _ = ray.wait(list(loading))
             name = loading.pop(done)
@@ -39,36 +145,95 @@ class Supervisor:
                 failure = _explain_death(error)
             if failure:
                 raise BatonError(f"{name} could not start: {failure}")
-            self._actors[name].run.remote()
-        self._wait_for_workers()
+            actors[name].run.remote()
+        self._wait_for_workers(launches.keys() - {ROUTER})
+        if self._detached:
+            if ROUTER in launches:
+                _wait_until_router_runs()
+            for name, launch in launches.items():
+                registry.remember(name, launch)
 
-    def shut_down(self, grace_s: float) -> None:
-        """Refuse new requests, and wait for the running ones."""
-        try:
-            ray.get(self._router.shut_down.remote(grace_s), timeout=grace_s + _SHUT_DOWN_MARGIN_S)
-        except RayError:
-            logger.warning("The router did not answer. Stopping without it.")
+    def _create(self, name: str, launch: Launch) -> Any:
+        actor_class: Any = (
+            ray.remote(RouterActor) if isinstance(launch, RouterLaunch) else ray.remote(WorkerActor)
+        )
+        options = _worker_options(launch) if isinstance(launch, WorkerLaunch) else _router_options(launch)
+        lifetime = "detached" if self._detached else None
+        # They claim no CPUs from Ray: the launches have shared the cores out already.
+        return actor_class.options(
+            name=name, num_cpus=0, max_restarts=-1, lifetime=lifetime, **options
+        ).remote(name, launch)
 
-    def _wait_for_workers(self) -> None:
-        deadline = time.monotonic() + _JOIN_TIMEOUT_S
-        ready: set[str] = set()
-        while missing := self._worker_ids - ready:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                names = ", ".join(sorted(missing))
-                raise BatonError(f"{names} did not join the router within {_JOIN_TIMEOUT_S} s of loading.")
-            time.sleep(_JOIN_PAUSE_S)
-            with suppress(RayError):
-                ready, refusals = ray.get(self._router.roll_call.remote(), timeout=left_s)
-                for worker_id, reason in refusals.items():
-                    raise BatonError(f"The router turned {worker_id} away: {reason}")
+    def _wait_for_workers(self, worker_ids: set[str]) -> None:
+        deadline_s = time.monotonic() + _JOIN_TIMEOUT_S
+        while worker_ids:
+            states, refusals = _roll_call()
+            if not (missing := worker_ids - _joined(states)):
+                return
+            for worker_id in missing & refusals.keys():
+                raise BatonError(f"The router turned {worker_id} away: {refusals[worker_id]}")
+            if time.monotonic() > deadline_s:
+                raise BatonError(
+                    f"{', '.join(sorted(missing))} did not join the router within {_JOIN_TIMEOUT_S} s. "
+                    "If a firewall stands between the nodes, set network.ports and open that range."
+                )
+            time.sleep(_POLL_S)
+
+
+def _router_options(launch: RouterLaunch) -> dict[str, Any]:
+    # By address and not by id, so that it comes back when its node does.
+    return {
+        "max_concurrency": RouterActor.THREADS,
+        "resources": {f"node:{launch.common.router_address}": 0.001},
+    }
+
+
+def _worker_options(launch: WorkerLaunch) -> dict[str, Any]:
+    resources = dict(launch.plan.demand)
+    return {
+        "num_gpus": resources.pop("GPU", 0),
+        "resources": resources,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(
+            launch.node_id, soft=True, _spill_on_unavailable=True
+        ),
+    }
+
+
+def _wait_for_processes(actors: Mapping[str, Any]) -> None:
+    calls = {actor.__ray_ready__.remote(): name for name, actor in actors.items()}
+    _, pending = (
+        ray.wait(list(calls), num_returns=len(calls), timeout=_SCHEDULE_TIMEOUT_S) if calls else ([], [])
+    )
+    if pending:
+        raise BatonError(
+            f"Ray started no process for {', '.join(calls[call] for call in pending)} within "
+            f"{_SCHEDULE_TIMEOUT_S} s. Its node may have gone, or something else took its resources."
+        )
+
+
+def _wait_until_router_runs() -> None:
+    if _ask_router("roll_call") is None:
+        raise BatonError("The router has loaded, but does not answer.")
+
+
+def _ask_router(method: str, *arguments: object) -> Any:
+    """None if there is no router, or it does not answer."""
+    if router := registry.find(ROUTER):
+        with suppress(RayError):
+            return ray.get(getattr(router, method).remote(*arguments), timeout=_CALL_TIMEOUT_S)
+    return None
+
+
+def _roll_call() -> tuple[dict[str, str], dict[str, str]]:
+    return _ask_router("roll_call") or ({}, {})
+
+
+def _joined(states: Mapping[str, str]) -> set[str]:
+    return {worker_id for worker_id, state in states.items() if state != "lost"}
 
 
 def _explain_death(error: RayError) -> str:
     if isinstance(error, RayActorError) and not error.actor_init_failed:
         return "its process died. It may have run out of memory, or crashed in llama.cpp."
-    return str(error).strip().splitlines()[-1]
-
-
-def _create(actor_class: type, name: str, launch: Launch, **options: Any) -> Any:
-    remote_class: Any = ray.remote(actor_class)
-    return remote_class.options(name=name, num_cpus=0, max_restarts=-1, **options).remote(name, launch)
+    cause = str(error).strip().splitlines()[-1]
+    return f"{cause}. Is Baton installed on every node?" if "ModuleNotFoundError" in cause else cause

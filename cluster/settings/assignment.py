@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cluster.errors import SettingsError
-from cluster.settings.schema import FIELDS, SECTIONS
+from cluster.settings.schema import FIELDS, MAPPINGS, SECTIONS
 
-Value = str | list[str] | None
+Value = str | list[str] | dict[str, str] | None
 """Values stay text until pydantic reads them by their field's type, so all sources agree on them."""
 
 
@@ -19,9 +19,14 @@ class Assignment:
     """For messages: a file and line, a variable or a flag."""
 
 
+def mapping_of(key: str) -> str | None:
+    """`decode.resources` for `decode.resources.fast_disk`."""
+    return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), None)
+
+
 def check_key(key: str, origin: str, spell: Callable[[str], str] = str) -> None:
     """Refuse a key that names no setting. `spell` writes a key as its source would."""
-    if key in FIELDS:
+    if key in FIELDS or mapping_of(key):
         return
     if key in SECTIONS:
         example = next(known for known in FIELDS if known.startswith(f"{key}."))

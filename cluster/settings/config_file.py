@@ -13,7 +13,7 @@ import yaml
 
 from cluster.errors import SettingsError
 from cluster.settings.assignment import Assignment, Value, check_key
-from cluster.settings.schema import SECTIONS
+from cluster.settings.schema import MAPPINGS, SECTIONS
 
 FORMAT_VERSION = "1"
 
@@ -119,7 +119,7 @@ class _Walk:
         return merged | own
 
     def _entry(self, key: str, node: yaml.Node, origin: str) -> Iterator[Assignment]:
-        if key in SECTIONS:
+        if key in SECTIONS or (key in MAPPINGS and isinstance(node, yaml.MappingNode)):
             yield from self.section(node, f"{key}.").values()
         elif key != "version":
             check_key(key, origin)

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_origin
 
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from cluster.errors import SettingsError
-from cluster.settings.assignment import Assignment, Value, check_key
+from cluster.settings.assignment import Assignment, Value, check_key, mapping_of
 from cluster.settings.config_file import read_config_file
-from cluster.settings.schema import FIELDS, Settings
+from cluster.settings.schema import FIELDS, MAPPINGS, Settings
 from cluster.settings.variables import read_variables
 
 _FLAG_KEYS = {"prefill": "prefill.replicas", "decode": "decode.replicas"}
@@ -31,15 +34,48 @@ def load_settings(
             if value is not None
         ),
     ]
-    winners = {assignment.key: assignment for assignment in assignments}
+    winners = _layer(assignments)
     tree: dict[str, Any] = {}
     for key, assignment in winners.items():
-        section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = _read_list(assignment)
+        # A resource's name may have dots.
+        *path, name = key.split(".", 2)
+        branch = tree
+        for part in path:
+            branch = branch.setdefault(part, {})
+        branch[name] = _read_list(assignment)
     try:
         return Settings(**tree)
     except ValidationError as error:
         raise SettingsError("\n".join(_explain(fault, winners) for fault in error.errors())) from None
+
+
+def _layer(assignments: Sequence[Assignment]) -> dict[str, Assignment]:
+    """A mapping that is given as one value replaces all its earlier entries."""
+    winners: dict[str, Assignment] = {}
+    for assignment in assignments:
+        key = assignment.key
+        if key in MAPPINGS:
+            winners = {other: kept for other, kept in winners.items() if mapping_of(other) != key}
+            winners[key] = replace(assignment, value={})
+            for name, amount in _read_mapping(assignment).items():
+                winners[f"{key}.{name}"] = Assignment(f"{key}.{name}", amount, assignment.origin)
+        else:
+            winners[key] = assignment
+    return winners
+
+
+def _read_mapping(assignment: Assignment) -> dict[str, str]:
+    """A JSON object, as `ray start --resources` takes, or comma-separated NAME=AMOUNT."""
+    text = assignment.value or ""
+    if isinstance(text, str):
+        with suppress(ValueError):
+            if text.startswith("{"):
+                return {name: str(amount) for name, amount in json.loads(text).items()}
+            pairs = (item.split("=") for item in text.split(",") if item)
+            return {name.strip(): amount for name, amount in pairs}
+    raise SettingsError(
+        f'{assignment.origin}: {assignment.key} takes names and amounts, written as a=1,b=2 or as {{"a": 1}}.'
+    )
 
 
 def _parse_override(text: str) -> Assignment:
@@ -57,7 +93,7 @@ def _read_null(assignment: Assignment) -> Assignment:
 def _read_list(assignment: Assignment) -> Value:
     """Where a list is due, text is a JSON array or comma-separated items."""
     text = assignment.value
-    if not isinstance(text, str) or get_origin(FIELDS[assignment.key].annotation) is not tuple:
+    if not isinstance(text, str) or get_origin(_field(assignment.key).annotation) is not tuple:
         return text
     if not text.startswith("["):
         return [item.strip() for item in text.split(",")]
@@ -70,13 +106,19 @@ def _read_list(assignment: Assignment) -> Value:
     return items
 
 
+def _field(key: str) -> FieldInfo:
+    return FIELDS[mapping_of(key) or key]
+
+
 def _explain(fault: ErrorDetails, winners: Mapping[str, Assignment]) -> str:
     message = fault["msg"].removeprefix("Value error, ").rstrip(".")
     key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+    if key in MAPPINGS:
+        return f"{key}: {message}."
     if key not in winners:
         return f"{message}."
     assignment = winners[key]
-    if "SecretStr" in repr(FIELDS[key].annotation):
+    if "SecretStr" in repr(_field(key).annotation):
         found = ""
     else:
         found = ", but it is empty" if assignment.value in (None, "") else f", not {assignment.value!r}"

@@ -1,21 +1,58 @@
 """Every key that a user can set."""
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Annotated, Self, get_origin
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from cluster.models import DEFAULT_MODEL
+from cluster.network import NetworkSettings
 from router.gateway.settings import GatewaySettings
 from router.settings import Disaggregate, RouterSettings
 from workers.settings import EngineSettings, Role, WorkerSettings
+
+_RAY_RESOURCES = {
+    "CPU": "threads",
+    "GPU": "num_gpus",
+    "memory": "kv_tokens",
+    "object_store_memory": "kv_tokens",
+}
+
+
+def _is_an_amount(amount: float) -> float:
+    if amount and (amount < 0.0001 or (amount > 1 and not amount.is_integer())):
+        raise ValueError("Ray takes whole numbers, or fractions from 0.0001 to 1")
+    return amount
+
+
+def _are_custom(resources: dict[str, float]) -> dict[str, float]:
+    for name in resources:
+        if name in _RAY_RESOURCES:
+            raise ValueError(
+                f"only custom resources go here, so set {_RAY_RESOURCES[name]} in place of {name}"
+            )
+        if not name:
+            raise ValueError("a resource needs a name")
+    return resources
+
+
+Amount = Annotated[float, AfterValidator(_is_an_amount)]
 
 
 class PoolSettings(WorkerSettings):
     replicas: int = Field(1, ge=0)
     """Workers in this role. One role may have none, unless `router.disaggregate` is `always`."""
+    num_gpus: Amount = Field(0, ge=0)
+    """GPUs that Ray sets aside for each worker. `gpu_layers` puts them to use."""
+    resources: Annotated[dict[str, Amount], AfterValidator(_are_custom)] = Field({})
+    """Ray's custom resources that each worker takes from its node, by name."""
+
+    @property
+    def demand(self) -> dict[str, float]:
+        """What each worker takes from its node, by Ray's names."""
+        return {name: amount for name, amount in (self.resources | {"GPU": self.num_gpus}).items() if amount}
 
 
 class Settings(BaseSettings):
@@ -36,12 +73,15 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     """The HTTP port. Zero picks a free one."""
     shutdown_grace_s: float = Field(25, ge=0)
-    """How long running requests may go on after SIGTERM."""
+    """How long running requests may go on after SIGTERM or `baton down`."""
+    placement_timeout_s: float = Field(30, ge=0)
+    """How long `--address` waits for nodes that have the workers' resources."""
     prefill: PoolSettings = PoolSettings.model_validate({})
     decode: PoolSettings = PoolSettings.model_validate({})
     router: RouterSettings = RouterSettings.model_validate({})
     engine: EngineSettings = EngineSettings.model_validate({})
     gateway: GatewaySettings = GatewaySettings.model_validate({})
+    network: NetworkSettings = NetworkSettings.model_validate({})
 
     @classmethod
     def settings_customise_sources(
@@ -92,5 +132,8 @@ def _leaves(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, F
 
 FIELDS = dict(_leaves(Settings))
 """By dotted key, such as `decode.slots`."""
+
+MAPPINGS = frozenset(key for key, field in FIELDS.items() if get_origin(field.annotation) is dict)
+"""The keys that hold names of the user's own, as in `decode.resources.fast_disk`."""
 
 SECTIONS = frozenset(key.rpartition(".")[0] for key in FIELDS if "." in key)

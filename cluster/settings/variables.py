@@ -9,11 +9,13 @@ from typing import Any
 
 from pydantic_settings import EnvSettingsSource
 
-from cluster.settings.assignment import Assignment, check_key
-from cluster.settings.schema import Settings
+from cluster.settings.assignment import Assignment, check_key, mapping_of
+from cluster.settings.schema import MAPPINGS, Settings
 
 _PREFIX = "BATON_"
-_NOT_SETTINGS = {"BATON_CACHE_DIR", "BATON_TRACES", "BATON_URL", "BATON_API_KEY", "BATON_ADMIN_KEY"}
+_NOT_SETTINGS = {
+    f"{_PREFIX}{name}" for name in ("CACHE_DIR", "TRACES", "KUBERAY_CRDS", "URL", "API_KEY", "ADMIN_KEY")
+}
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT)(_\w+)?=|PORT_\d+_(TCP|UDP)\w*=|PORT=(tcp|udp)://)")
 """Kubernetes gives every pod such variables for a Service named `baton`, BATON_PORT among them."""
 
@@ -36,4 +38,10 @@ def read_variables() -> Iterator[Assignment]:
         check_key(key, "The environment", variable_name)
     values: Any = EnvSettingsSource(Settings)()
     for key, name in keys.items():
-        yield Assignment(key, reduce(getitem, key.split("."), values), name)
+        if mapping := mapping_of(key):
+            # Ray tells `fast` from `FAST`, and pydantic-settings does not.
+            yield Assignment(f"{mapping}.{name[len(variable_name(mapping)) + 2 :]}", os.environ[name], name)
+        elif key in MAPPINGS:
+            yield Assignment(key, os.environ[name], name)
+        else:
+            yield Assignment(key, reduce(getitem, key.split("."), values), name)

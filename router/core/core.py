@@ -75,6 +75,11 @@ class RouterCore:
                 self._lifecycle.fail_over(placement, now, has_died=has_died)
             self._place_queued(now)
 
+    def forget(self, worker_id: str, now: float) -> None:
+        if worker := self.members.by_id.get(worker_id):
+            self.lose(worker.incarnation, "it was removed", now, has_died=False)
+            self.members.forget(worker_id)
+
     def tick(self, now: float) -> None:
         if now >= self._next_ping_s:
             self._next_ping_s = max(self._next_ping_s + PING_INTERVAL_S, now + PING_INTERVAL_S / 2)

@@ -48,6 +48,10 @@ class Membership:
         # One that was only frozen or cut off reads this when it comes back.
         self._port.send(worker.incarnation, wire.Dismiss(reason))
 
+    def forget(self, worker_id: str) -> None:
+        del self.by_id[worker_id]
+        self._drained_ids.discard(worker_id)
+
     def ping(self) -> list[WorkerView]:
         """Returns the silent ones. Pings are counted, not seconds, so a stalled router blames nobody."""
         silent = []
@@ -59,11 +63,12 @@ class Membership:
                 self._port.send(worker.incarnation, wire.Ping())
         return silent
 
-    def drain(self, worker_id: str) -> None:
+    def drain(self, worker_id: str, *, until_restart: bool = False) -> None:
         worker = self._find(worker_id)
         if all(other is worker for other in self.ready()):
             raise DrainError(f"no other worker is ready to take over from {worker_id}")
-        self._drained_ids.add(worker_id)
+        if not until_restart:
+            self._drained_ids.add(worker_id)
         if worker.state is State.READY:
             worker.state = State.DRAINING
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -36,7 +37,9 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         redirect_slashes=False,
         responses={"default": {"model": ErrorResponse, "description": "An error"}},
-        exception_handlers=dict.fromkeys([ApiError, HTTPException, ClientDisconnect, Exception], _on_error),
+        exception_handlers=dict.fromkeys(
+            [ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception], _on_error
+        ),
     )
     access = Access(settings)
     app.include_router(
@@ -54,6 +57,10 @@ async def _on_error(request: Request, error: Exception) -> Response:
         case HTTPException():
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
             return ApiError(error.status_code, message, headers=error.headers).response()
+        case RequestValidationError():
+            fault = error.errors()[0]
+            name = fault["loc"][-1]
+            return ApiError(400, f"{name}: {fault['msg']}.", param=name, code="invalid_value").response()
         case ClientDisconnect():
             return ApiError(400, "The client hung up.").response()
         case _:

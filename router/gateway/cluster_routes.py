@@ -1,6 +1,7 @@
 """The routes for operators and their tools. All are `async`, because the backend lives on the event loop."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import APIRouter, Depends, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -43,13 +44,19 @@ def cluster_routes(backend: Backend, access: Access) -> APIRouter:
         return {worker.id: worker for worker in backend.status().workers}[worker_id]
 
     @routes.post("/v1/cluster/workers/{worker_id}/drain", dependencies=[Depends(access.admin)])
-    async def drain(worker_id: str) -> WorkerStatus:
+    async def drain(worker_id: str, until_restart: bool = False) -> WorkerStatus:
         """Start moving a worker's requests away, and send it no more."""
-        return change(backend.drain, worker_id)
+        return change(partial(backend.drain, until_restart=until_restart), worker_id)
 
     @routes.post("/v1/cluster/workers/{worker_id}/undrain", dependencies=[Depends(access.admin)])
     async def undrain(worker_id: str) -> WorkerStatus:
         """Put a drained worker back in service."""
         return change(backend.undrain, worker_id)
+
+    @routes.post("/v1/cluster/down", status_code=202, dependencies=[Depends(access.admin)])
+    async def down() -> dict[str, str]:
+        """Let running requests finish, then remove the router and every worker."""
+        backend.take_down()
+        return {"status": "stopping"}
 
     return routes

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.deployment import plan_deployment
+from cluster.deployment import plan_deployment, share_cores
 from cluster.errors import SettingsError
 from cluster.settings.schema import Settings
 from workers.model import ModelInfo
@@ -11,8 +11,8 @@ MODEL = ModelInfo(Path("model.gguf"), "llama", 8192, 23040, 10**8, "fingerprint"
 DETERMINISTIC = {"deterministic": True}
 
 
-def plan(cores=8, **settings):
-    return plan_deployment(Settings(**settings), MODEL, "model", cores)
+def plan(**settings):
+    return plan_deployment(Settings(**settings), MODEL, "model")
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,7 @@ def plan(cores=8, **settings):
     ],
 )
 def test_cores_are_shared(caplog, cores, settings, threads, warns):
-    workers = plan(cores, **settings).workers
-    assert {name: worker.settings.threads for name, worker in workers.items()} == threads
+    assert share_cores(plan(**settings).workers, cores, "127.0.0.1") == threads
     assert ("slow each other down" in caplog.text) == warns
 
 

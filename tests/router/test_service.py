@@ -60,8 +60,11 @@ class Rig:
     def start_router(self, **settings):
         self._socket, self.endpoint = self.network.listen("127.0.0.1")
         settings = RouterSettings(**{"disaggregate": "always", "heartbeat_timeout_s": 60, **settings})
-        self.service = service.RouterService(self._socket, settings, "model", self.silent.append, self.loop)
+        self.service = service.RouterService(self._socket, settings, "model", self, self.loop)
         self.task = self.loop.create_task(self.service.run())
+
+    def restart(self, worker_id):
+        self.silent.append(worker_id)
 
     def stop_router(self):
         self.task.cancel()

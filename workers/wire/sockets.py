@@ -1,7 +1,9 @@
 """ZeroMQ sockets that admit only members of one cluster."""
 
+import errno
 import hmac
 import ipaddress
+import random
 import threading
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -18,6 +20,11 @@ MAX_FRAME_BYTES = 32 << 20
 
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _USER = b"baton"
+_KEEPALIVE_S = 5
+
+
+class PortsTakenError(Exception):
+    """Every port of the range is in use."""
 
 
 def _is_loopback(host: str) -> bool:
@@ -27,8 +34,11 @@ def _is_loopback(host: str) -> bool:
 class Network:
     """One process's sockets. Beyond loopback they are encrypted with CURVE, which is four times slower."""
 
-    def __init__(self, keys: ClusterKeys, *, always_encrypt: bool = False) -> None:
+    def __init__(
+        self, keys: ClusterKeys, *, ports: range | None = None, always_encrypt: bool = False
+    ) -> None:
         self._keys = keys
+        self._ports = ports
         self._always_encrypt = always_encrypt
         self._context: zmq.Context[Socket] = zmq.Context()
         # Bound before any other socket exists: without a handler ZeroMQ would admit every CURVE client.
@@ -41,12 +51,13 @@ class Network:
         socket = self._socket(zmq.ROUTER)
         socket.router_mandatory = True
         socket.zap_domain = _USER
+        socket.ipv6 = ":" in host
         if self._encrypts(host):
             socket.curve_secretkey = self._keys.secret
             socket.curve_server = True
         else:
             socket.plain_server = True
-        socket.bind(f"tcp://{host}:*")
+        self._bind(socket, f"[{host}]" if ":" in host else host)
         return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def dealer(self, endpoint: str, identity: bytes | None = None) -> Socket:
@@ -55,7 +66,9 @@ class Network:
         socket.reconnect_ivl_max = 5000
         if identity:
             socket.routing_id = identity
-        if self._encrypts(endpoint.removeprefix("tcp://").rpartition(":")[0]):
+        host = endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+        socket.ipv6 = ":" in host
+        if self._encrypts(host):
             socket.curve_serverkey = socket.curve_publickey = self._keys.public
             socket.curve_secretkey = self._keys.secret
         else:
@@ -66,6 +79,24 @@ class Network:
         """Returns once every socket has been closed by its owner."""
         self._context.term()
 
+    def _bind(self, socket: Socket, host: str) -> None:
+        if self._ports is None:
+            socket.bind(f"tcp://{host}:*")
+            return
+        # In random order, so that a restarted process is seldom found at its predecessor's endpoint.
+        for port in random.sample(self._ports, len(self._ports)):
+            try:
+                socket.bind(f"tcp://{host}:{port}")
+                return
+            except zmq.ZMQError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+        socket.close()
+        raise PortsTakenError(
+            f"Every port of network.ports, {self._ports[0]}-{self._ports[-1]}, is in use on {host}. "
+            "The router and each worker take one."
+        )
+
     def _encrypts(self, host: str) -> bool:
         return self._always_encrypt or not _is_loopback(host)
 
@@ -75,6 +106,10 @@ class Network:
         # The protocol bounds what is in flight. A high-water mark would block the loop, or drop in silence.
         socket.sndhwm = socket.rcvhwm = 0
         socket.maxmsgsize = MAX_FRAME_BYTES
+        # A machine that vanishes closes nothing. The kernel answers these probes however busy its process is.
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _KEEPALIVE_S
+        socket.tcp_keepalive_cnt = 3
         return socket
 
     def _authenticate(self, handler: Socket) -> None:

@@ -59,9 +59,13 @@ def router_on(
     spec = RouterSpec(
         model, model.path.stem, model.context_tokens, settings, GatewaySettings(), keys, HOST, 0
     )
-    with child(partial(_Router, spec, _leave_alone, vocabulary), core) as router:
+    with child(partial(_Router, spec, _NoRuntime(), vocabulary), core) as router:
         yield Rig(spec, router, *router.ask(_Router.addresses))
 
 
-def _leave_alone(worker_id: str) -> None:
-    """Nothing restarts a worker here. Its requests fail, and the benchmark with them."""
+class _NoRuntime:
+    def restart(self, worker_id: str) -> None:
+        """Nothing restarts a worker here. Its requests fail, and the benchmark with them."""
+
+    def take_down(self) -> None:
+        """The rig ends its own processes."""

@@ -77,7 +77,10 @@ class ScriptedBackend:
     def metrics(self):
         return b"baton_requests_total 7.0\n"
 
-    def drain(self, worker_id):
+    def take_down(self):
+        self.is_healthy = False
+
+    def drain(self, worker_id, *, until_restart=False):
         if [name for name, state in self.states.items() if state == "ready"] == [worker_id]:
             raise DrainError(f"{worker_id} is the last worker")
         self._set_state(worker_id, "draining")

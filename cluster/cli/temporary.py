@@ -1,0 +1,61 @@
+"""The cluster behind a command that does one job and exits."""
+
+import logging
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster.errors import BatonError
+from cluster.logs import configure_logging
+from cluster.target import choose_target
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """The options of `baton serve` that describe a new cluster."""
+
+    model: str | None
+    prefill: int | None
+    decode: int | None
+    config: Path | None
+    overrides: list[str] | None
+    address: str | None
+
+
+@contextmanager
+def cluster_for_one_job(
+    setup: Setup, url: str | None, api_key: str | None
+) -> Iterator[tuple[str, str | None]]:
+    """Yield the URL and key of the cluster at `url`, or else of a temporary one."""
+    if url:
+        given = {
+            "--prefill": setup.prefill,
+            "--decode": setup.decode,
+            "--config": setup.config,
+            "--set": setup.overrides or None,
+            "--address": setup.address,
+        }
+        if names := [name for name, value in given.items() if value is not None]:
+            raise BatonError(f"{', '.join(names)} would set up a new cluster, but {url} is to answer.")
+        yield url, api_key
+        return
+
+    configure_logging("baton", logging.WARNING)
+
+    from cluster.settings.loading import load_settings
+
+    # The address in a file or variable belongs to `baton serve`, which may be running on it.
+    private = ["host=127.0.0.1", "port=0", *(setup.overrides or [])]
+    flags = {"model": setup.model, "prefill": setup.prefill, "decode": setup.decode}
+    settings = load_settings(setup.config, private, flags)
+    print(f"Starting a temporary cluster for {settings.model} ...", file=sys.stderr)
+
+    from cluster.serving import start_cluster
+
+    api_key = api_key or next((key.get_secret_value() for key in settings.gateway.api_keys), None)
+    target = choose_target(setup.address, fallback_name=f"job-{secrets.token_hex(4)}")
+    with start_cluster(settings, target) as cluster:
+        yield cluster.url, api_key

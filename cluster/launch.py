@@ -1,0 +1,98 @@
+"""What Ray hands to each actor, at its first start and at each restart.
+
+A running actor is replaced when a new deployment gives it a launch that is not equal to its own.
+"""
+
+import importlib.metadata
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cluster.deployment import Deployment, PlannedWorker, share_cores
+from cluster.network import NetworkSettings
+from cluster.placement import Node
+from router.gateway.settings import GatewaySettings
+from router.settings import RouterSettings
+from workers.model import ModelInfo
+from workers.settings import EngineSettings
+from workers.wire.keys import ClusterKeys
+
+ROUTER = "router"
+"""The router actor's name. A worker actor's name is its id."""
+
+logger = logging.getLogger("baton.cluster")
+
+
+@dataclass(frozen=True, slots=True)
+class Common:
+    """What all actors must agree on. When it changes, they are replaced together."""
+
+    model: ModelInfo
+    """As the router's node has it."""
+    hub_id: str | None
+    engine: EngineSettings
+    network: NetworkSettings
+    keys: ClusterKeys
+    router_address: str
+    log_pipe: Path | None
+    """Without one, lines go to Ray's log files."""
+    log_level: int
+    version: str = field(default_factory=lambda: importlib.metadata.version("baton-serve"))
+
+
+@dataclass(frozen=True, slots=True)
+class RouterLaunch:
+    common: Common
+    model_name: str
+    router: RouterSettings
+    gateway: GatewaySettings
+    http_host: str
+    http_port: int
+    shutdown_grace_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerLaunch:
+    common: Common
+    plan: PlannedWorker
+    threads: int
+    node_id: str = field(compare=False)
+    """Where it runs while that node lives. After that, Ray takes any node that has its resources."""
+
+
+Launch = RouterLaunch | WorkerLaunch
+
+
+def plan_launches(
+    deployment: Deployment, common: Common, nodes: Mapping[str, Node], http_port: int
+) -> dict[str, Launch]:
+    """By actor name. `nodes` is by worker id."""
+    settings = deployment.settings
+    threads: dict[str, int] = {}
+    for node in dict.fromkeys(nodes.values()):
+        neighbours = {name: worker for name, worker in deployment.workers.items() if nodes[name] == node}
+        threads |= share_cores(neighbours, node.cores, node.address)
+    launches: dict[str, Launch] = {
+        ROUTER: RouterLaunch(
+            common,
+            deployment.model_name,
+            settings.router,
+            settings.gateway,
+            settings.host,
+            http_port,
+            settings.shutdown_grace_s,
+        )
+    }
+    for name, worker in deployment.workers.items():
+        launches[name] = WorkerLaunch(common, worker, threads[name], nodes[name].id)
+        logger.info(
+            "%s on %s: threads: %d, slots: %d, KV: %d tokens (%.0f MiB)",
+            name,
+            nodes[name].address,
+            threads[name],
+            worker.settings.slots,
+            worker.settings.kv_tokens,
+            worker.settings.kv_tokens * deployment.model.kv_bytes_per_token / 2**20,
+        )
+    return launches

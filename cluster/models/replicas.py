@@ -1,0 +1,80 @@
+"""Gets the router's model onto a worker's node."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from cluster.models import cache
+from cluster.models.gguf_files import parts_of
+from cluster.models.sources import pull
+from workers.engine.inspection import as_on_disk
+from workers.model import ModelError, ModelInfo
+
+_CHUNK_BYTES = 8 << 20
+
+ReadChunk = Callable[[int, int], bytes]
+"""`read_chunk` on the router's node, given the part and the offset."""
+
+logger = logging.getLogger("baton.cluster")
+
+
+def read_chunk(model: ModelInfo, part: int, offset: int) -> bytes:
+    """Empty at the end of the part."""
+    with [model.path, *model.further_parts][part].open("rb") as file:
+        file.seek(offset)
+        return file.read(_CHUNK_BYTES)
+
+
+def obtain(model: ModelInfo, hub_id: str | None, read: ReadChunk) -> ModelInfo:
+    """The first that has the model's fingerprint: the same path, an earlier copy, the hub, a copy."""
+    copy = cache.copies(model.fingerprint) / model.path.name
+    if found := _verified(model, model.path) or _verified(model, copy):
+        return found
+    if hub_id:
+        try:
+            if found := _verified(model, pull(hub_id)):
+                return found
+        except ModelError as error:
+            logger.warning("Cannot get the model from the hub: %s", error)
+    logger.info("Copying %s from the router's node to %s.", model.path.name, copy.parent)
+    parts = _at(model, copy)
+    try:
+        for part, path in enumerate([parts.path, *parts.further_parts]):
+            cache.create_once(path, partial(_write, read, part))
+    except OSError as error:
+        raise ModelError(f"Cannot copy the model to {copy.parent}: {error.strerror}.") from None
+    if found := _verified(model, copy):
+        return found
+    for path in [parts.path, *parts.further_parts]:
+        path.unlink(missing_ok=True)
+    raise ModelError(
+        f"The copy in {copy.parent} was not the deployed model, and is removed. "
+        f"If {model.path} has changed on the router's node, deploy again."
+    )
+
+
+def _at(model: ModelInfo, path: Path) -> ModelInfo:
+    return replace(model, path=path, further_parts=tuple(map(path.with_name, parts_of(path.name)[1:])))
+
+
+def _verified(model: ModelInfo, path: Path) -> ModelInfo | None:
+    with suppress(ModelError):
+        here = as_on_disk(_at(model, path))
+        if here.fingerprint == model.fingerprint:
+            return here
+        logger.warning(
+            "%s is not used here: its fingerprint is %s, and the cluster's is %s.",
+            path,
+            here.fingerprint,
+            model.fingerprint,
+        )
+    return None
+
+
+def _write(read: ReadChunk, part: int, destination: Path) -> None:
+    with destination.open("wb") as file:
+        while chunk := read(part, file.tell()):
+            file.write(chunk)

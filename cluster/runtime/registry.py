@@ -1,0 +1,86 @@
+"""The actors of this Ray namespace, and what they were launched with.
+
+A detached actor's launch is kept in Ray's key-value store, where a later `baton serve` finds it. It is
+written once the actor serves, so an actor without one is left over from an interrupted start.
+"""
+
+# Ray's internals have missing annotations.
+# mypy: disable-error-code="no-untyped-call"
+
+import pickle
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._private import state
+from ray.experimental import internal_kv
+
+from cluster.launch import ROUTER, Launch
+
+LOCK = "lock"
+"""The name of the actor that a `baton serve` holds while it may change the deployment."""
+
+_GONE_PAUSE_S = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    launch: Launch | None
+    node_id: str | None
+    """None while it has no process."""
+
+
+def survey() -> dict[str, Running]:
+    """By actor name."""
+    found = {}
+    for name in _names():
+        if actor := find(name):
+            entry = state.actors(actor._actor_id.hex())
+            found[name] = Running(
+                _recall(name), entry["Address"]["NodeID"] if entry["State"] == "ALIVE" else None
+            )
+    return found
+
+
+def find(name: str) -> Any:
+    with suppress(ValueError):
+        return ray.get_actor(name)
+    return None
+
+
+def remember(name: str, launch: Launch) -> None:
+    internal_kv._internal_kv_put(name, pickle.dumps(launch), namespace=_namespace())
+
+
+def remove(name: str) -> None:
+    """Returns once the name is free."""
+    internal_kv._internal_kv_del(name, namespace=_namespace())
+    while actor := find(name):
+        ray.kill(actor)
+        time.sleep(_GONE_PAUSE_S)
+
+
+def remove_all() -> None:
+    """The router goes last, because it may be the caller."""
+    for name in sorted(_names(), key=lambda name: name == ROUTER):
+        remove(name)
+
+
+def _names() -> list[str]:
+    return [name for name in ray.util.list_named_actors() if name != LOCK]
+
+
+def _namespace() -> str:
+    namespace: str = ray.get_runtime_context().namespace
+    return namespace
+
+
+def _recall(name: str) -> Launch | None:
+    # Another version's record may not load or may lack fields. Its actor is to be replaced in any case.
+    with suppress(Exception):
+        launch: Launch = pickle.loads(internal_kv._internal_kv_get(name, namespace=_namespace()))
+        repr(launch)
+        return launch
+    return None
