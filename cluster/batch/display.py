@@ -45,7 +45,7 @@ def summary(tally: Tally) -> str:
     if tally.first_failure:
         lines.append(f"First failure: {tally.first_failure}")
     if tally.left:
-        lines.append("Run the same command again to finish the rest.")
+        lines.append("A rerun goes on from here.")
     return "\n".join(lines)
 
 

@@ -20,7 +20,7 @@ _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _UNDECODABLE = "\udcff"
 """No valid bytes decode to a lone surrogate, so unlike U+FFFD it cannot be the user's own text."""
 
-codecs.register_error("baton.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("baton.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,7 +31,7 @@ def test_a_signal_stops_a_run_that_waits_for_an_answer(batch, gateway):
         _, log = process.communicate()
     released.set()
     assert process.returncode == 128 + signal.SIGTERM
-    assert "1 of 2 lines done" in log and "3 prompt and 2 completion tokens" in log and "again" in log
+    assert "1 of 2 lines done" in log and "3 prompt and 2 completion tokens" in log and "rerun" in log
     assert batch.ids() == ["a"]
     assert gateway.keys == {"Bearer secret"}
 
