@@ -1,0 +1,52 @@
+{{/* KubeRay shortens names over 50 characters, and adds "-head-svc" to this one. */}}
+{{- define "baton.name" -}}
+{{- $name := ternary .Release.Name (printf "baton-%s" .Release.Name) (hasPrefix "baton" .Release.Name) -}}
+{{- if gt (len $name) 40 -}}
+{{- fail (printf "Choose a shorter release name: %q is over 40 characters." $name) -}}
+{{- end -}}
+{{- $name -}}
+{{- end }}
+
+{{- define "baton.gatewayPort" }}8000{{ end }}
+
+{{- define "baton.keysSecret" -}}
+{{ .Values.keys.existingSecret | default (printf "%s-keys" (include "baton.name" .)) }}
+{{- end }}
+
+{{/* Pods carry no version label: a new chart version alone must not make KubeRay replace them. */}}
+{{- define "baton.selector" -}}
+app.kubernetes.io/name: baton
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "baton.labels" -}}
+{{ include "baton.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* `settings`, with the keys that follow from other values. The schema keeps users from setting those. */}}
+{{- define "baton.settings" -}}
+{{- $settings := deepCopy .Values.settings -}}
+{{- $_ := set $settings "host" "0.0.0.0" -}}
+{{- $_ = set $settings "port" (include "baton.gatewayPort" . | int) -}}
+{{- $_ = set $settings "shutdown_grace_s" (sub .Values.terminationGracePeriodSeconds 15) -}}
+{{- if not .Values.keys.requireApiKey -}}
+{{- $_ = set $settings "gateway" (set ($settings.gateway | default dict) "allow_keyless_remote" true) -}}
+{{- end -}}
+{{- range $role := list "prefill" "decode" -}}
+{{- $group := get $.Values $role -}}
+{{- $section := get $settings $role | default dict -}}
+{{- $_ = set $section "replicas" $group.replicas -}}
+{{- $_ = set $section "resources" (dict $role 1) -}}
+{{- range $resource, $amount := $group.resources.limits -}}
+{{- if and (regexMatch "^nvidia\\.com/(gpu|mig-.+)$" $resource) (int $amount) -}}
+{{- $_ = set $section "num_gpus" (int $amount) -}}
+{{- $_ = set $section "gpu_layers" (dig "gpu_layers" -1 $section) -}}
+{{- end -}}
+{{- end -}}
+{{- $_ = set $settings $role $section -}}
+{{- end -}}
+{{- toYaml $settings -}}
+{{- end }}

@@ -1,0 +1,94 @@
+{{/* The parts of the RayCluster that its groups share. All but the first two take (list $ ROLE). */}}
+
+{{/* What every container has. It ends in the `env` list, so that the caller can add to it. */}}
+{{- define "baton.container" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+volumeMounts:
+  - {name: config, mountPath: /etc/baton, readOnly: true}
+  - {name: model-cache, mountPath: /var/cache/baton}
+  {{- /* On the head it is shared: the deployer reaches Ray through the sockets in it. */}}
+  - {name: tmp, mountPath: /tmp}
+  {{- with .Values.volumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+env:
+  - {name: HOME, value: /tmp}
+  - {name: TMPDIR, value: /tmp}
+  - {name: BATON_CACHE_DIR, value: /var/cache/baton}
+  - {name: HF_HOME, value: /var/cache/baton/huggingface}
+  - name: POD_IP
+    valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- with .Values.hubToken }}
+  - name: HF_TOKEN
+    valueFrom: {secretKeyRef: {{ toJson . }}}
+  {{- end }}
+  {{- with .Values.env }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{- define "baton.rayContainer" -}}
+name: ray
+command: [bash, -c]
+{{- /* KubeRay's flags, given to `baton node`. They are quoted for a shell, hence the eval. */}}
+args:
+  - |
+    ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard
+    eval "exec baton node ${KUBERAY_GEN_RAY_START_CMD#ray start}"
+{{ include "baton.container" . }}
+  - name: BATON_ADMIN_KEY
+    valueFrom: {secretKeyRef: {name: {{ include "baton.keysSecret" . | quote }}, key: admin-key}}
+{{- end }}
+
+{{- define "baton.rayStartParams" -}}
+{{- $group := get (first .).Values (last .) -}}
+{{- /* Named outright, since the drain and the readiness probe find a pod's worker by this address. */ -}}
+{{- toYaml (merge (dict "node-ip-address" "$POD_IP") ($group.rayStartParams | default dict)) -}}
+{{- end }}
+
+{{- define "baton.podMetadata" -}}
+{{- $root := first . -}}
+{{- $group := get $root.Values (last .) -}}
+labels:
+  {{- include "baton.selector" $root | nindent 2 }}
+  app.kubernetes.io/component: {{ last . }}
+annotations:
+  {{- $ours := dict "ray.io/overwrite-container-cmd" "true" }}
+  {{- toYaml (merge $ours ($group.podAnnotations | default dict)) | nindent 2 }}
+{{- end }}
+
+{{- define "baton.podSpec" -}}
+{{- $root := first . -}}
+{{- $values := $root.Values -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+{{- /* The pause process is then PID 1, and reaps what Ray orphans. */}}
+shareProcessNamespace: true
+terminationGracePeriodSeconds: {{ int $values.terminationGracePeriodSeconds }}
+securityContext: {{- toYaml $values.podSecurityContext | nindent 2 }}
+{{- with $values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with pick (get $values (last .)) "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
+{{ toYaml . }}
+{{- end }}
+volumes:
+  - name: config
+    configMap: {name: {{ include "baton.name" $root }}}
+  - name: model-cache
+    {{- if $values.modelCache.claim }}
+    persistentVolumeClaim: {claimName: {{ include "baton.name" $root }}-models}
+    {{- else }}
+    {{- toYaml ($values.modelCache.volume | default (dict "emptyDir" dict)) | nindent 4 }}
+    {{- end }}
+  - name: tmp
+    emptyDir: {}
+  {{- with $values.volumes }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}

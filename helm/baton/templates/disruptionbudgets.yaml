@@ -1,0 +1,23 @@
+{{- /* A RayCluster has no scale subresource, so only a whole minAvailable works for its pods. */}}
+{{- $workers := add .Values.prefill.replicas .Values.decode.replicas }}
+{{- $budgets := dict
+  "workers" (dict "components" (list "prefill" "decode") "minAvailable" (sub $workers 1))
+  "head" (dict "components" (list "head") "minAvailable" 1)
+}}
+{{- range $name, $budget := $budgets }}
+{{- if get $.Values.disruptionBudget $name }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "baton.name" $ }}-{{ $name }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+spec:
+  minAvailable: {{ $budget.minAvailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "baton.selector" $ | nindent 6 }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: {{ toJson $budget.components }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,87 @@
+{{- $name := include "baton.name" . }}
+{{- $port := include "baton.gatewayPort" . }}
+{{- if not (add .Values.prefill.replicas .Values.decode.replicas) }}
+{{- fail "prefill.replicas and decode.replicas cannot both be 0." }}
+{{- end }}
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: {{ $name }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+spec:
+  rayVersion: {{ .Chart.Annotations.rayVersion | quote }}
+  authOptions: {mode: token}
+  upgradeStrategy: {type: {{ .Values.upgradeStrategy }}}
+  headGroupSpec:
+    # The head is ready only once a worker has joined it, so workers must find it before that.
+    headService:
+      spec: {clusterIP: None, publishNotReadyAddresses: true}
+    rayStartParams: {{- include "baton.rayStartParams" (list . "head") | nindent 6 }}
+    template:
+      metadata: {{- include "baton.podMetadata" (list . "head") | nindent 8 }}
+      spec:
+        {{- include "baton.podSpec" (list . "head") | nindent 8 }}
+        containers:
+          - {{ include "baton.rayContainer" . | indent 12 | trim }}
+            resources: {{- toYaml .Values.head.resources | nindent 14 }}
+            ports:
+              - {name: gcs-server, containerPort: 6379}
+              - {name: gateway, containerPort: {{ $port }}}
+            lifecycle:
+              preStop:
+                exec:
+                  command: [baton, down, --url, "http://127.0.0.1:{{ $port }}"]
+          - name: deployer
+            command:
+              - python
+              - /etc/baton/keep_applied.py
+              - /etc/baton/settings.yaml
+              - {{ quote $port }}
+            args: [baton, serve, --address, "$(POD_IP):6379", --detach, --config, /etc/baton/settings.yaml]
+            {{- include "baton.container" . | nindent 12 }}
+              - {name: RAY_AUTH_MODE, value: token}
+              # KubeRay makes this Secret, but hands it to Ray's container only.
+              - name: RAY_AUTH_TOKEN
+                valueFrom: {secretKeyRef: {name: {{ $name }}, key: auth_token}}
+              - name: BATON_GATEWAY__ADMIN_KEY
+                valueFrom: {secretKeyRef: {name: {{ include "baton.keysSecret" . | quote }}, key: admin-key}}
+              {{- if .Values.keys.requireApiKey }}
+              - name: BATON_GATEWAY__API_KEYS
+                valueFrom: {secretKeyRef: {name: {{ include "baton.keysSecret" . | quote }}, key: api-keys}}
+              {{- end }}
+            resources: {{- toYaml .Values.head.deployerResources | nindent 14 }}
+            # The gateway runs in Ray's container, which keeps KubeRay's probes. A pod needs both ready.
+            readinessProbe:
+              httpGet: {path: /health, port: {{ $port }}}
+              periodSeconds: 2
+              timeoutSeconds: 2
+  workerGroupSpecs:
+    {{- range $role := list "prefill" "decode" }}
+    {{- $group := get $.Values $role }}
+    - groupName: {{ $role }}
+      replicas: {{ int $group.replicas }}
+      minReplicas: {{ int $group.replicas }}
+      maxReplicas: {{ int $group.replicas }}
+      # Each worker asks Ray for one of these, so a pod holds exactly one.
+      resources: { {{- $role }}: "1"}
+      rayStartParams: {{- include "baton.rayStartParams" (list $ $role) | nindent 8 }}
+      template:
+        metadata: {{- include "baton.podMetadata" (list $ $role) | nindent 10 }}
+        spec:
+          {{- include "baton.podSpec" (list $ $role) | nindent 10 }}
+          containers:
+            - {{ include "baton.rayContainer" $ | indent 14 | trim }}
+              resources: {{- toYaml $group.resources | nindent 16 }}
+              readinessProbe:
+                exec:
+                  command: [python, /etc/baton/worker_ready.py, {{ quote $port }}]
+                periodSeconds: 5
+                timeoutSeconds: 5
+              lifecycle:
+                preStop:
+                  exec:
+                    command:
+                      - bash
+                      - -c
+                      - exec baton drain --node "$POD_IP" --until-restart --url "http://$FQ_RAY_IP:{{ $port }}"
+    {{- end }}

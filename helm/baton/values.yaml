@@ -1,0 +1,95 @@
+# No image is published. Build one from the Dockerfile and push it where your nodes can pull it.
+image:
+  repository: baton
+  tag: ""  # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # Names of Secrets.
+
+# Baton's own settings, as in docs/settings.md. A change here is applied without restarting a pod.
+settings:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  placement_timeout_s: 120  # New pods have an image to pull.
+
+# Each of the three groups also takes nodeSelector, tolerations, affinity, topologySpreadConstraints,
+# priorityClassName, runtimeClassName, podAnnotations and rayStartParams.
+
+# Ray's head, the router and the gateway.
+head:
+  resources:
+    limits: {cpu: 2, memory: 4Gi}
+  # The container that fetches or converts the model and keeps the deployment applied.
+  deployerResources:
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {memory: 4Gi}
+
+# One worker to a pod. It runs as many threads as its CPU limit allows.
+# A limit of nvidia.com/gpu gives it those GPUs and puts all layers on them.
+prefill:
+  replicas: 1
+  resources:
+    limits: {cpu: 2, memory: 4Gi}
+decode:
+  replicas: 1
+  resources:
+    limits: {cpu: 2, memory: 4Gi}
+
+keys:
+  # A Secret with `api-keys` (comma-separated) and `admin-key`. Default: the chart makes one.
+  existingSecret: ""
+  # False lets in anyone who can reach the gateway. The admin key is always needed.
+  requireApiKey: true
+
+# A Hugging Face token for gated models, as {name: SECRET, key: KEY}.
+hubToken: {}
+
+# Set one of these. Default: each pod has an empty folder, and fetches the model when it starts.
+modelCache:
+  claim: {}   # The spec of a PersistentVolumeClaim to make. All pods mount it.
+  volume: {}  # Any volume source, such as persistentVolumeClaim, nfs or ephemeral.
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+# Exposes /v1 only. Also takes host, className, tlsSecret and annotations.
+ingress:
+  enabled: false
+
+# For the Prometheus Operator. Also takes interval and labels.
+serviceMonitor:
+  enabled: false
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach the gateway, Prometheus among them. Default: all.
+  gatewayFrom: []
+
+disruptionBudget:
+  # Evictions take one worker at a time.
+  workers: true
+  # The head cannot be evicted, so draining its node waits until you delete the pod.
+  head: false
+
+# The time that a worker has to drain. On the head, streams get all but 15 s of it to finish.
+terminationGracePeriodSeconds: 120
+
+# When a pod template changes, Recreate replaces all pods at once. None leaves deleting them to you.
+upgradeStrategy: Recreate
+
+# Added to every container and pod.
+env: []
+volumes: []
+volumeMounts: []
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}

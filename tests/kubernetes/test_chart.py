@@ -1,0 +1,282 @@
+"""What the chart renders: its values, its settings, and how its objects refer to each other."""
+
+import copy
+import json
+import os
+import re
+import subprocess
+import tomllib
+from functools import reduce
+from operator import getitem
+from unittest import mock
+
+import pytest
+import yaml
+
+from cluster.settings.loading import load_settings
+from cluster.settings.schema import FIELDS
+from tests.kubernetes.chart import (
+    CHART,
+    ROLES,
+    ROOT,
+    RenderError,
+    containers,
+    groups,
+    made_secrets,
+    of_kind,
+    render,
+    the,
+    tool,
+)
+
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+OUR_SECRETS = {"our-keys": {"api-keys": "first,second", "admin-key": "admin"}, "hub": {"token": "hf_token"}}
+SET_BY_THE_CHART = {
+    "host",
+    "port",
+    "shutdown_grace_s",
+    *(f"gateway.{key}" for key in ("api_keys", "admin_key", "allow_keyless_remote")),
+    *(f"{role}.{key}" for role in ("prefill", "decode") for key in ("replicas", "resources", "num_gpus")),
+}
+
+
+def pod(objects, role):
+    return containers(objects, role, ip="10.0.0.7", head="10.0.0.1", secrets=OUR_SECRETS)
+
+
+def settings_of(objects, folder):
+    deployer = pod(objects, "head")["deployer"].under(folder)
+    config = deployer.argv[deployer.argv.index("--config") + 1]
+    with mock.patch.dict(os.environ, deployer.env, clear=True):
+        return load_settings(folder / config)
+
+
+def selects(selector, labels):
+    expressions = selector.get("matchExpressions", [])
+    assert all(expression["operator"] == "In" for expression in expressions)
+    return selector["matchLabels"].items() <= labels.items() and all(
+        labels.get(expression["key"]) in expression["values"] for expression in expressions
+    )
+
+
+def selected(selector, objects):
+    templates = {role: group["template"] for role, group in groups(objects).items()}
+    return {role for role, template in templates.items() if selects(selector, template["metadata"]["labels"])}
+
+
+def leaves(schema, path=()):
+    if "$ref" in schema:
+        schema = SCHEMA["definitions"][schema["$ref"].rpartition("/")[2]]
+    if "properties" not in schema:
+        yield path
+    for name, child in schema.get("properties", {}).items():
+        yield from leaves(child, (*path, name))
+
+
+def test_lint(values):
+    command = [tool("helm"), "lint", "--strict", CHART, "--values", "-"]
+    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"ingres": {"enabled": True}}, "ingres"),
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"replicas": -1}}, "/decode/replicas"),
+        ({"prefill": {"resources": {"limit": {"cpu": 1}}}}, "limit"),
+        ({"head": {"replicas": 2}}, "replicas"),
+        ({"settings": {"decode": {"slot": 4}}}, "slot"),
+        ({"settings": {"decode": {"replicas": 4}}}, "replicas"),
+        ({"settings": {"gateway": {"api_keys": ["in-a-config-map"]}}}, "api_keys"),
+        ({"decode": {"rayStartParams": {"num-gpus": "1"}}}, "num-gpus"),
+        ({"hubToken": {"name": "hub"}}, "key"),
+        ({"terminationGracePeriodSeconds": 10}, "/terminationGracePeriodSeconds"),
+        ({"ingress": {"enabled": True}}, "ingress.host"),
+        ({"prefill": {"replicas": 0}, "decode": {"replicas": 0}}, "cannot both be 0"),
+        ({"modelCache": {"claim": {"volumeName": "a"}, "volume": {"emptyDir": {}}}}, "not both"),
+    ],
+)
+def test_bad_values_are_refused(values, complaint):
+    with pytest.raises(RenderError, match=re.escape(complaint)):
+        render(values)
+
+
+def test_a_name_that_kuberay_would_shorten_is_refused():
+    render(release="a" * 34)
+    with pytest.raises(RenderError, match="shorter release name"):
+        render(release="a" * 35)
+
+
+def test_the_schema_knows_exactly_batons_settings():
+    """A new setting needs a line in values.schema.json."""
+    known = {".".join(path) for path in leaves(SCHEMA["properties"]["settings"])}
+    assert known == FIELDS.keys() - SET_BY_THE_CHART
+
+
+def test_the_versions_are_the_projects():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert chart["appVersion"] == project["version"]
+    assert f"ray[default]=={chart['annotations']['rayVersion']}" in project["dependencies"]
+
+
+def test_no_value_is_ignored(everything):
+    def without(path):
+        values = copy.deepcopy(everything)
+        del reduce(getitem, path[:-1], values)[path[-1]]
+        try:
+            return render(values)
+        except RenderError:
+            return None
+
+    def is_set(path):
+        return reduce(lambda values, name: (values or {}).get(name), path, everything) is not None
+
+    whole = render(everything)
+    paths = [path for path in leaves(SCHEMA) if path[0] != "settings"]
+    assert [path for path in paths if is_set(path) and without(path) == whole] == []
+
+    # The groups share their templates, and the other tests cover the rest.
+    def generic(path):
+        return ".".join(("group", *path[1:]) if path[0] in ROLES else path)
+
+    assert {*map(generic, paths)} - {generic(path) for path in paths if is_set(path)} == {
+        "global",
+        "keys.requireApiKey",
+        "modelCache.volume",
+        "networkPolicy.enabled",
+        "disruptionBudget.workers",
+    }
+
+
+def test_switches_leave_their_objects_out():
+    off = {"networkPolicy": {"enabled": False}, "disruptionBudget": {"workers": False}}
+    assert {found["kind"] for found in render(off)} == {"ConfigMap", "RayCluster", "Secret", "Service"}
+
+
+def test_the_default_settings_load(tmp_path):
+    objects = render()
+    settings = settings_of(objects, tmp_path)
+    keys = made_secrets(objects)["baton-keys"]
+    assert [key.get_secret_value() for key in settings.gateway.api_keys] == [keys["api-keys"]]
+    assert settings.host == "0.0.0.0"
+    assert (settings.decode.num_gpus, settings.decode.gpu_layers) == (0, 0)
+
+
+def test_settings_arrive_whole_and_gpus_follow_the_limits(everything, tmp_path):
+    settings = settings_of(render(everything), tmp_path)
+    assert (settings.prefill.num_gpus, settings.prefill.gpu_layers) == (2, 20)
+    assert (settings.decode.num_gpus, settings.decode.gpu_layers) == (1, -1)
+    assert (settings.decode.kv_tokens, settings.decode.target_step_ms) == (2097152, 12.5)
+    assert [key.get_secret_value() for key in settings.gateway.api_keys] == ["first", "second"]
+
+
+def test_a_keyless_gateway_keeps_its_admin_key(tmp_path):
+    values = {"keys": {"requireApiKey": False}, "settings": {"gateway": {"max_messages": 9}}}
+    gateway = settings_of(render(values), tmp_path).gateway
+    assert (gateway.api_keys, gateway.allow_keyless_remote, gateway.max_messages) == ((), True, 9)
+    assert gateway.admin_key
+
+
+def test_the_pods_offer_what_the_workers_ask_for(objects, tmp_path):
+    for role, pool in settings_of(objects, tmp_path).pools.items():
+        group = groups(objects)[role]
+        limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+        assert group["replicas"] == pool.replicas
+        assert {name: float(amount) for name, amount in group["resources"].items()} == pool.resources
+        assert int(limits.get("nvidia.com/gpu", 0)) == pool.num_gpus
+
+
+def test_every_pod_can_stop_gracefully(objects, tmp_path):
+    settings = settings_of(objects, tmp_path)
+    for role, group in groups(objects).items():
+        assert group["template"]["spec"]["terminationGracePeriodSeconds"] > settings.shutdown_grace_s
+        assert (
+            pod(objects, role)["ray"].env["BATON_ADMIN_KEY"] == settings.gateway.admin_key.get_secret_value()
+        )
+
+
+def test_new_settings_and_replicas_leave_the_pod_templates_alone():
+    """KubeRay would replace every pod."""
+    before = groups(render())
+    after = groups(render({"settings": {"model": "owner/other"}, "decode": {"replicas": 5}}))
+    for count in ("replicas", "minReplicas", "maxReplicas"):
+        assert (before["decode"].pop(count), after["decode"].pop(count)) == (1, 5)
+    assert after == before
+
+
+def test_every_container_gets_the_hub_token(everything):
+    objects = render(everything)
+    assert {c.env["HF_TOKEN"] for role in ROLES for c in pod(objects, role).values()} == {"hf_token"}
+
+
+@pytest.mark.parametrize(
+    ("cache", "source"),
+    [
+        ({}, {"emptyDir": {}}),
+        ({"volume": {"nfs": {"server": "nas", "path": "/"}}}, {"nfs": {"server": "nas", "path": "/"}}),
+        ({"claim": {"volumeName": "big"}}, {"persistentVolumeClaim": {"claimName": "baton-models"}}),
+    ],
+)
+def test_both_caches_lie_on_the_cache_volume(cache, source):
+    objects = render({"modelCache": cache})
+    claims = [claim["metadata"]["name"] for claim in of_kind(objects, "PersistentVolumeClaim")]
+    assert claims == (["baton-models"] if "claim" in cache else [])
+    for role, group in groups(objects).items():
+        assert {"name": "model-cache", **source} in group["template"]["spec"]["volumes"]
+        for container in pod(objects, role).values():
+            (path,) = (mount.path for mount in container.mounts if mount.volume == "model-cache")
+            assert all(container.env[name].startswith(path) for name in ("BATON_CACHE_DIR", "HF_HOME"))
+
+
+def test_the_service_leads_to_the_gateway_and_follows_its_health(objects, tmp_path):
+    service = the(objects, "Service")["spec"]
+    ray, deployer = groups(objects)["head"]["template"]["spec"]["containers"]
+    port = settings_of(objects, tmp_path).port
+    assert selected({"matchLabels": service["selector"]}, objects) == {"head"}
+    assert {"name": service["ports"][0]["targetPort"], "containerPort": port} in ray["ports"]
+    assert deployer["readinessProbe"]["httpGet"] == {"path": "/health", "port": port}
+
+
+def test_the_ingress_and_the_monitor_find_the_service(everything):
+    objects = render(everything)
+    service, monitor = the(objects, "Service"), the(objects, "ServiceMonitor")["spec"]
+    port = service["spec"]["ports"][0]["name"]
+    (path,) = the(objects, "Ingress")["spec"]["rules"][0]["http"]["paths"]
+    assert path["backend"]["service"] == {"name": service["metadata"]["name"], "port": {"name": port}}
+    assert path["path"] == "/v1"
+    assert selects(monitor["selector"], service["metadata"]["labels"])
+    assert monitor["endpoints"][0]["port"] == port
+
+
+def test_members_reach_every_port_and_others_only_the_gateway(objects, values, tmp_path):
+    policy = the(objects, "NetworkPolicy")["spec"]
+    members, others = policy["ingress"]
+    assert selected(policy["podSelector"], objects) == set(ROLES)
+    assert policy["policyTypes"] == ["Ingress"]
+
+    (peer,) = members["from"]
+    assert "ports" not in members
+    assert selected(peer["podSelector"], objects) == set(ROLES)
+    assert selected(peer["podSelector"], render(release="other")) == set()
+
+    opened = {
+        (role, port["containerPort"])
+        for role, group in groups(objects).items()
+        for container in group["template"]["spec"]["containers"]
+        for port in container.get("ports", [])
+        if port["name"] in [allowed["port"] for allowed in others["ports"]]
+    }
+    assert opened == {("head", settings_of(objects, tmp_path).port)}
+    assert others.get("from") == values.get("networkPolicy", {}).get("gatewayFrom")
+
+
+def test_evictions_may_take_one_worker_and_no_head(everything):
+    objects = render(everything)
+    budgets = [budget["spec"] for budget in of_kind(objects, "PodDisruptionBudget")]
+    assert [(selected(budget["selector"], objects), budget["minAvailable"]) for budget in budgets] == [
+        ({"head"}, 1),
+        ({"prefill", "decode"}, 4),
+    ]
