@@ -1,7 +1,7 @@
 """The HTTP client behind the commands that talk to a running cluster."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 from urllib.parse import quote
@@ -85,13 +85,13 @@ class Client:
 
     def chat(self, prompt: str, parameters: Mapping[str, object]) -> Iterator[str]:
         """Stream the answer's text. A parameter that is None takes the server's default."""
-        body = {**parameters, "messages": [{"role": "user", "content": prompt}]}
-        for event in self.chat_events(body):
-            for choice in event.get("choices", ()):
-                if text := choice["delta"].get("content"):
-                    yield text
+        return self.chat_stream({**parameters, "messages": [{"role": "user", "content": prompt}]})
 
-    def chat_events(self, body: Mapping[str, object]) -> Iterator[dict[str, Any]]:
+    def chat_whole(self, body: Mapping[str, object]) -> dict[str, Any]:
+        with self._request("POST", "/v1/chat/completions", body, _STREAM_TIMEOUT) as response:
+            return self._parse(response.read())
+
+    def chat_stream(self, body: Mapping[str, object]) -> Generator[str, None, None]:
         streamed = {**body, "stream": True}
         with self._request("POST", "/v1/chat/completions", streamed, _STREAM_TIMEOUT) as response:
             for data in _event_data(response):
@@ -100,7 +100,9 @@ class Client:
                 event = self._parse(data)
                 if "error" in event:
                     raise BatonError(f"The answer broke off: {event['error']['message']}")
-                yield event
+                for choice in event.get("choices", ()):
+                    if text := choice["delta"].get("content"):
+                        yield text
         raise BatonError(f"The answer broke off: {self._url} closed the stream.")
 
     def _change_worker(self, worker_id: str, action: str) -> None:

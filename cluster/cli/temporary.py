@@ -7,10 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cluster.errors import BatonError
 from cluster.logs import configure_logging
 from cluster.target import choose_target
+
+if TYPE_CHECKING:
+    from cluster.serving import RunningCluster
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +45,14 @@ def cluster_for_one_job(
         if names := [name for name, value in given.items() if value is not None]:
             raise BatonError(f"{', '.join(names)} would set up a new cluster, but {url} is to answer.")
         yield url, api_key
-        return
+    else:
+        with temporary_cluster(setup) as (cluster, own_key):
+            yield cluster.url, api_key or own_key
 
+
+@contextmanager
+def temporary_cluster(setup: Setup) -> Iterator[tuple["RunningCluster", str | None]]:
+    """Yield it with one of its API keys, if it has any."""
     configure_logging("baton", logging.WARNING)
 
     from cluster.settings.loading import load_settings
@@ -55,7 +65,7 @@ def cluster_for_one_job(
 
     from cluster.serving import start_cluster
 
-    api_key = api_key or next((key.get_secret_value() for key in settings.gateway.api_keys), None)
+    api_key = next((key.get_secret_value() for key in settings.gateway.api_keys), None)
     target = choose_target(setup.address, fallback_name=f"job-{secrets.token_hex(4)}")
     with start_cluster(settings, target) as cluster:
-        yield cluster.url, api_key
+        yield cluster, api_key

@@ -52,80 +52,16 @@ def is_alive(process):
     return False
 
 
-class Cluster:
-    """`with Cluster(model_path, {"decode.replicas": 2}) as cluster:` is ready for requests."""
-
-    def __init__(self, model, settings=None, *, env=None, cwd=None, wait=True):
-        self._settings = settings or {}
-        self._command = [*BATON, "serve", "--model", str(model), "--port", "0"]
-        for key, value in self._settings.items():
-            self._command += ["--set", f"{key}={value}"]
-        self._env, self._cwd, self._wait = env or {}, cwd, wait
-        self._lines = []
-        self._seen = set()
-        self.api_key = str(self._settings.get("gateway.api_keys", "")).split(",")[0]
+class Gateway:
+    """A running cluster as its clients see it. Needs `url` and `api_key`."""
 
     def __enter__(self):
-        # Not pytest's tmp_path, which is too long for Ray's sockets.
-        self._temporary = tempfile.TemporaryDirectory(prefix="e2e-", dir="/tmp")
-        self.temp_dir = Path(self._temporary.name)
-        self.process = subprocess.Popen(
-            self._command,
-            env=environment({"TMPDIR": str(self.temp_dir)} | self._env),
-            cwd=self._cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        self._root = psutil.Process(self.process.pid)
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-        if self._wait:
-            try:
-                self.wait_until_ready()
-            except BaseException:
-                self.__exit__()
-                raise
         return self
 
     def __exit__(self, *_):
-        try:
-            self.stop(signal.SIGINT)
-        finally:
-            for process in self.survivors():
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            for name in ("http", "client"):
-                if name in self.__dict__:
-                    self.__dict__[name].close()
-            self._temporary.cleanup()
-            # pytest shows this for a test that failed.
-            print(self.output)
-
-    def _read(self):
-        with self.process.stdout as lines:
-            for line in lines:
-                self._lines.append(line)
-
-    @property
-    def output(self):
-        """Stdout and stderr so far."""
-        return "".join(self._lines)
-
-    def wait_for_output(self, pattern):
-        def find():
-            ended = not self._reader.is_alive()
-            match = re.search(pattern, self.output, re.MULTILINE)
-            assert match or not ended, f"`baton serve` ended without {pattern!r}:\n{self.output}"
-            return match
-
-        return wait_until(find, f"{pattern!r} in the output")
-
-    def wait_until_ready(self):
-        self.url = self.wait_for_output(r"Baton is ready at (\S+)")[1]
-        self.processes()
+        for name in ("http", "client"):
+            if name in self.__dict__:
+                self.__dict__[name].close()
 
     @cached_property
     def http(self):
@@ -173,6 +109,89 @@ class Cluster:
     def worker_pids(self):
         return {worker_id: worker["pid"] for worker_id, worker in self.workers().items()}
 
+    def wait_for_restart(self, worker_id, old_pid):
+        """Return the new pid once the worker is ready again."""
+
+        def new_pid():
+            worker = self.workers().get(worker_id)
+            return worker and worker["state"] == "ready" and worker["pid"] != old_pid and worker["pid"]
+
+        return wait_until(new_pid, f"{worker_id} to come back")
+
+
+class Cluster(Gateway):
+    """`with Cluster(model_path, {"decode.replicas": 2}) as cluster:` is ready for requests."""
+
+    def __init__(self, model, settings=None, *, env=None, cwd=None, wait=True):
+        self._settings = settings or {}
+        self._command = [*BATON, "serve", "--model", str(model), "--port", "0"]
+        for key, value in self._settings.items():
+            self._command += ["--set", f"{key}={value}"]
+        self._env, self._cwd, self._wait = env or {}, cwd, wait
+        self._lines = []
+        self._seen = set()
+        self.api_key = str(self._settings.get("gateway.api_keys", "")).split(",")[0]
+
+    def __enter__(self):
+        # Not pytest's tmp_path, which is too long for Ray's sockets.
+        self._temporary = tempfile.TemporaryDirectory(prefix="e2e-", dir="/tmp")
+        self.temp_dir = Path(self._temporary.name)
+        self.process = subprocess.Popen(
+            self._command,
+            env=environment({"TMPDIR": str(self.temp_dir)} | self._env),
+            cwd=self._cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        self._root = psutil.Process(self.process.pid)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        if self._wait:
+            try:
+                self.wait_until_ready()
+            except BaseException:
+                self.__exit__()
+                raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.stop(signal.SIGINT)
+        finally:
+            for process in self.survivors():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            super().__exit__()
+            self._temporary.cleanup()
+            # pytest shows this for a test that failed.
+            print(self.output)
+
+    def _read(self):
+        with self.process.stdout as lines:
+            for line in lines:
+                self._lines.append(line)
+
+    @property
+    def output(self):
+        """Stdout and stderr so far."""
+        return "".join(self._lines)
+
+    def wait_for_output(self, pattern):
+        def find():
+            ended = not self._reader.is_alive()
+            match = re.search(pattern, self.output, re.MULTILINE)
+            assert match or not ended, f"`baton serve` ended without {pattern!r}:\n{self.output}"
+            return match
+
+        return wait_until(find, f"{pattern!r} in the output")
+
+    def wait_until_ready(self):
+        self.url = self.wait_for_output(r"Baton is ready at (\S+)")[1]
+        self.processes()
+
     def router_pid(self):
         """The process that listens on the HTTP port, or None while there is none."""
         port = httpx.URL(self.url).port
@@ -183,15 +202,6 @@ class Cluster:
                 ):
                     return process.pid
         return None
-
-    def wait_for_restart(self, worker_id, old_pid):
-        """Return the new pid once the worker is ready again."""
-
-        def new_pid():
-            worker = self.workers().get(worker_id)
-            return worker and worker["state"] == "ready" and worker["pid"] != old_pid and worker["pid"]
-
-        return wait_until(new_pid, f"{worker_id} to come back")
 
     def processes(self):
         """`baton serve` and everything under it. Each is remembered for `survivors`."""

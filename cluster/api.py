@@ -1,0 +1,168 @@
+"""Baton from Python: start a cluster or connect to one, and ask it things.
+
+A started cluster belongs to a child process. So this module neither imports Ray nor changes the caller's
+environment, signal handlers or own connection to Ray.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Self, TypedDict, Unpack
+
+from cluster.client import Client
+from cluster.errors import BatonError
+from cluster.shadowing import PACKAGE_ROOT
+
+__all__ = ["Answer", "Baton", "BatonError", "Message", "Parameters", "connect", "start"]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+class Parameters(TypedDict, total=False):
+    """The request fields of docs/api.md."""
+
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    priority: int | str
+    slo_ms: float
+    offline: bool
+    cache_salt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Baton:
+    """A cluster, from `start` or `connect`. Threads may share it. Failures raise `BatonError`."""
+
+    def __init__(self, url: str, api_key: str | None, owner: "subprocess.Popen[str] | None" = None) -> None:
+        self.url = url
+        self._client = Client(url, api_key)
+        self._owner = owner
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def generate(self, prompt: str | Sequence[Message], **parameters: Unpack[Parameters]) -> Answer:
+        """The answer to a chat. A string is one message from the user."""
+        response = self._client.chat_whole(_body(prompt, parameters))
+        choice, usage = response["choices"][0], response["usage"]
+        return Answer(
+            choice["message"]["content"],
+            choice["finish_reason"],
+            usage["prompt_tokens"],
+            usage["completion_tokens"],
+        )
+
+    def stream(
+        self, prompt: str | Sequence[Message], **parameters: Unpack[Parameters]
+    ) -> Generator[str, None, None]:
+        """The answer's text, piece by piece. Closing the generator cancels the request."""
+        with closing(self._client.chat_stream(_body(prompt, parameters))) as pieces:
+            yield from pieces
+
+    def shutdown(self) -> None:
+        """Stop a cluster from `start`, once its running requests have ended. One from `connect` stays up."""
+        if self._owner:
+            _stop(self._owner)
+        self._client.close()
+
+
+def connect(url: str, *, api_key: str | None = None) -> Baton:
+    """Use the running cluster at `url`."""
+    baton = Baton(url, api_key)
+    try:
+        baton._client.status()
+    except BatonError:
+        baton.shutdown()
+        raise
+    return baton
+
+
+def start(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    prefill: int | None = None,
+    decode: int | None = None,
+    config: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, object] | None = None,
+    address: str | None = None,
+) -> Baton:
+    """Start a cluster that lasts until `shutdown` or the end of this process, and return when it is ready.
+
+    The arguments are the options of `baton serve`, with `settings` for `--set`. Inside a Ray job it runs on
+    the job's Ray cluster. It listens on a free loopback port unless `settings` has `host` or `port`.
+    """
+    setup = {
+        "model": model and os.fspath(model),
+        "prefill": prefill,
+        "decode": decode,
+        "config": config and os.fspath(config),
+        "overrides": [f"{key}={_as_text(value)}" for key, value in (settings or {}).items()],
+        "address": address,
+    }
+    # The path is extended at its end, so that Baton is found even if only this process's path had it.
+    program = f"import sys; sys.path.append({str(PACKAGE_ROOT)!r}); from cluster.owner import main; main()"
+    owner = subprocess.Popen(
+        [sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+    assert owner.stdin and owner.stdout
+    try:
+        # Not on the command line, where other users could read a key.
+        print(json.dumps(setup), file=owner.stdin, flush=True)
+        report = json.loads(
+            owner.stdout.readline() or '{"error": "The cluster\'s process ended at start-up."}'
+        )
+        if "error" in report:
+            raise BatonError(report["error"])
+        return Baton(report["url"], report["api_key"], owner)
+    except BaseException:
+        _stop(owner)
+        raise
+
+
+def _stop(owner: "subprocess.Popen[str]") -> None:
+    owner.send_signal(signal.SIGTERM)
+    with owner:
+        owner.wait()
+
+
+def _as_text(value: object) -> str:
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value)
+
+
+def _body(prompt: str | Sequence[Message], parameters: Parameters) -> dict[str, object]:
+    # The gateway passes over fields that it does not know, and a misspelt one would have no effect.
+    if unknown := sorted(parameters.keys() - Parameters.__annotations__.keys()):
+        raise TypeError(
+            f"Unknown parameter {unknown[0]!r}. These exist: {', '.join(Parameters.__annotations__)}."
+        )
+    messages = [Message(role="user", content=prompt)] if isinstance(prompt, str) else list(prompt)
+    return {**parameters, "messages": messages}

@@ -1,0 +1,229 @@
+"""One Ray cluster for all of these, because it is slow to start. Each test deploys what it needs."""
+
+import json
+import re
+import shutil
+import signal
+
+import httpx
+import psutil
+import pytest
+
+from tests.e2e.harness import ROOT, wait_until
+from tests.e2e.traffic import Stream, complete, computed, continuation, counting, wait_until_idle
+from tests.multinode.site import PORTS, under_load
+
+
+@pytest.fixture
+def gateway(site):
+    site.deploy()
+    with site.gateway() as deployed:
+        yield deployed
+
+
+def hand_off(gateway, prompt_tokens=200):
+    """Checks that a prompt is computed on the prefill node only, and returns its `baton` object."""
+    before, body = computed(gateway), counting(prompt_tokens, 10)
+    answer = complete(gateway, body)
+    assert answer.choices[0].text == continuation(body)
+    assert computed(gateway) == before | {"prefill-0": before["prefill-0"] + prompt_tokens}
+    return answer.baton
+
+
+def is_gone(gateway):
+    try:
+        httpx.get(f"{gateway.url}/live", trust_env=False)
+    except httpx.TransportError:
+        return True
+    return False
+
+
+def test_kv_crosses_the_bridge(site, gateway, model_info):
+    assert gateway.nodes() == {"prefill-0": site.prefill.address, "decode-0": site.decode.address}
+    before = site.decode.received_bytes()
+    handoff_bytes = hand_off(gateway)["handoff_bytes"]
+    assert site.decode.received_bytes() - before > handoff_bytes >= 200 * model_info.kv_bytes_per_token
+
+    for machine in (site.prefill, site.decode):
+        (copy,) = machine.disk.glob(f".cache/baton/*/copies/{model_info.fingerprint}/model.gguf")
+        assert copy.stat().st_size == model_info.path.stat().st_size
+    for machine in site.lab.machines:
+        ports = map(int, re.findall(rf"{machine.address}:(\d+) ", machine.shell("ss -Htln")))
+        assert sum(port in PORTS for port in ports) == 1
+
+
+def test_no_stream_fails_when_a_node_dies_and_it_serves_again_on_its_return(site, gateway):
+    with under_load(gateway) as load, Stream(gateway, counting(40, 400)) as stream:
+        stream.read_to(10)
+        site.decode.power_off()
+        assert stream.finish() == continuation(stream.body)
+        assert stream.baton["decode_worker"] == "prefill-0"
+        load.wait_for_more()
+    assert gateway.states() == {"prefill-0": "ready", "decode-0": "lost"}
+
+    shutil.rmtree(site.decode.disk / ".cache")
+    site.decode.power_on()
+    site.join(site.decode)
+    wait_until_idle(gateway)
+    hand_off(gateway)
+
+
+def test_no_stream_fails_when_a_link_is_cut(site, gateway):
+    with under_load(gateway) as load:
+        site.prefill.unplug()
+        wait_until(lambda: gateway.states()["prefill-0"] == "lost", "the router to miss prefill-0")
+        load.wait_for_more(4)
+        site.prefill.plug_in()
+        load.wait_for_more()
+    wait_until_idle(gateway)
+    hand_off(gateway)
+
+
+def test_no_stream_fails_when_only_the_workers_cannot_reach_each_other(site, gateway):
+    failures = gateway.metric("baton_handoff_failures_total")
+    with under_load(gateway):
+        site.prefill.shell(f"ip route add blackhole {site.decode.address}")
+        wait_until(lambda: gateway.metric("baton_handoff_failures_total") > failures, "a hand-off to fail")
+        site.prefill.shell(f"ip route delete blackhole {site.decode.address}")
+    wait_until_idle(gateway)
+    hand_off(gateway)
+
+
+def test_deploying_again_changes_only_what_differs(site, gateway):
+    pids = gateway.worker_pids()
+    site.deploy()
+    assert gateway.worker_pids() == pids
+
+    with under_load(gateway, clients=1):
+        site.deploy("decode.kv_tokens=9000", "decode.replicas=2")
+        workers = gateway.workers()
+        assert [workers[name]["kv_total"] for name in ("decode-0", "decode-1")] == [9000, 9000]
+        assert workers["prefill-0"]["pid"] == pids["prefill-0"]
+        site.deploy("decode.kv_tokens=9000")
+    assert gateway.states() == {"prefill-0": "ready", "decode-0": "ready"}
+
+    pids = gateway.worker_pids()
+    site.deploy("decode.kv_tokens=9000", "port=8100")
+    with site.gateway(8100) as moved:
+        assert moved.worker_pids() == pids
+        hand_off(moved)
+    assert is_gone(gateway)
+
+
+def test_a_change_that_cannot_be_made_leaves_the_deployment_serving(site, gateway):
+    pids = gateway.worker_pids()
+    refused = site.deploy("decode.num_gpus=64", "prefill.replicas=3", "placement_timeout_s=1", check=False)
+    assert refused.returncode == 1
+    assert "decode-0 needs 64 of the resource 'GPU'" in refused.stderr
+    assert "prefill-2 needs 1 of the resource 'prefill', and no node has more than 0 left" in refused.stderr
+    assert gateway.worker_pids() == pids
+
+    failed = site.deploy("decode.kv_tokens=2000000000", check=False)
+    assert failed.returncode == 1
+    assert "decode-0 could not start" in failed.stderr
+    assert "serves with its earlier settings" in failed.stderr
+    hand_off(gateway)
+
+
+def test_a_second_deployment_spreads_out_and_ends_with_its_command(site, gateway, model_path):
+    serve = ["baton", "serve", "--address", "auto", "--config", "baton.yaml"]
+    assert "is already running" in site.head.run(*serve, check=False).stderr
+    assert "Port 8000" in site.head.run(*serve, "--name", "second", check=False).stderr
+
+    log = site.lab.folder / "second.log"
+    second = [
+        *serve,
+        "--name",
+        "second",
+        "--port",
+        "8001",
+        "--model",
+        model_path,
+        "--prefill",
+        "0",
+        "--decode",
+        "2",
+    ]
+    settings = ["--set", "decode.resources={}", "--set", "router.disaggregate=auto"]
+    process = site.head.start(*second, *settings, log=log)
+    wait_until(lambda: "is ready" in log.read_text() or process.poll() is not None, "the second deployment")
+    with site.gateway(8001) as other:
+        assert set(other.nodes().values()) == {site.prefill.address, site.decode.address}
+        assert "held by another" in site.head.run(*second, "--detach", check=False).stderr
+        with Stream(other, counting(40, 200)) as stream:
+            psutil.Process(process.pid).children()[0].send_signal(signal.SIGTERM)
+            assert stream.finish() == continuation(stream.body)
+        assert process.wait() == 0
+        assert "router] decode-1 has joined" in log.read_text()
+        wait_until(lambda: is_gone(other), "the second gateway to close")
+    hand_off(gateway)
+
+
+@pytest.mark.parametrize(
+    ("machine", "address", "env", "words"),
+    [
+        ("head", "10.77.0.1:6380", {}, "Cannot reach Ray"),
+        ("head", "10.77.0.1:6379", {"RAY_AUTH_TOKEN": "wrong"}, "did not accept this machine's token"),
+        ("laptop", "auto", {}, "No Ray node runs on this machine"),
+        ("desktop", "10.77.0.1:6379", {}, "through `ray job submit`"),
+    ],
+)
+def test_a_cluster_that_cannot_be_used_is_explained(site, machine, address, env, words):
+    here = site.head
+    if machine != "head":
+        here = site.lab.add(machine)
+        shutil.copytree(site.head.disk / ".ray", here.disk / ".ray")
+    refused = here.run("baton", "serve", "--address", address, env=env, check=False)
+    assert refused.returncode == 1
+    assert words in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+
+def test_down_lets_a_stream_finish_and_removes_everything(site, gateway):
+    with Stream(gateway, counting(40, 150)) as stream:
+        site.decode.run("baton", "down", *gateway.as_admin)
+        assert stream.finish() == continuation(stream.body)
+    assert is_gone(gateway)
+    assert "no deployment named" in site.head.run("baton", "down", "--address", "auto", check=False).stderr
+    assert "WorkerActor" not in site.decode.shell("cat /proc/[0-9]*/cmdline || true")
+
+
+def submit(site, *command):
+    """From a folder whose files have the names of Baton's packages."""
+    folder = site.head.disk / "job"
+    folder.mkdir(exist_ok=True)
+    for name in ("router.py", "workers.py"):
+        (folder / name).write_text("raise ImportError('the user has a module of this name')")
+    job_server = ["--address", "http://127.0.0.1:8265", "--working-dir", "job"]
+    return site.head.run("ray", "job", "submit", *job_server, "--", *command, env={"RAY_AUTH_MODE": "token"})
+
+
+def test_a_job_starts_a_deployment(site):
+    home = site.lab.home
+    options = ["--config", home / "baton.yaml", "--model", home / "model.gguf", "--port", "8002"]
+    submit(
+        site, "baton", "serve", "--detach", "--name", "from-a-job", *options, "--set", "placement_timeout_s=0"
+    )
+    with site.gateway(8002) as gateway:
+        hand_off(gateway)
+        site.prefill.run("baton", "down", "--address", site.ray_address, "--name", "from-a-job")
+        assert is_gone(gateway)
+
+
+def test_a_job_runs_a_batch(site):
+    home = site.lab.home
+    bodies = {f"request-{index}": counting(20 + index, 8) for index in range(5)}
+    lines = [
+        json.dumps({"custom_id": name, "method": "POST", "url": "/v1/completions", "body": body})
+        for name, body in bodies.items()
+    ]
+    (site.head.disk / "in.jsonl").write_text("\n".join(lines))
+    submit(site, "baton", "batch", home / "in.jsonl", home / "out.jsonl", "--model", home / "model.gguf")
+    rows = map(json.loads, (site.head.disk / "out.jsonl").read_text().splitlines())
+    texts = {row["custom_id"]: row["response"]["body"]["choices"][0]["text"] for row in rows}
+    assert texts == {name: continuation(body) for name, body in bodies.items()}
+
+
+def test_a_job_runs_the_example(site):
+    output = submit(site, "python", ROOT / "examples" / "job.py", site.lab.home / "model.gguf").stdout
+    assert "Paris" in output
