@@ -21,3 +21,7 @@ class ModelInfo:
     fingerprint: str
     """Equal for equal metadata and weights, wherever the file lies."""
     further_parts: tuple[Path, ...] = ()
+
+    @property
+    def parts(self) -> list[Path]:
+        return [self.path, *self.further_parts]

@@ -23,15 +23,15 @@ logger = logging.getLogger("baton.cluster")
 
 def read_chunk(model: ModelInfo, part: int, offset: int) -> bytes:
     """Empty at the end of the part."""
-    with [model.path, *model.further_parts][part].open("rb") as file:
+    with model.parts[part].open("rb") as file:
         file.seek(offset)
         return file.read(_CHUNK_BYTES)
 
 
 def obtain(model: ModelInfo, hub_id: str | None, read: ReadChunk) -> ModelInfo:
     """The first that has the model's fingerprint: the same path, an earlier copy, the hub, a copy."""
-    copy = cache.copies(model.fingerprint) / model.path.name
-    if found := _verified(model, model.path) or _verified(model, copy):
+    copy = _at(model, cache.copies(model.fingerprint) / model.path.name)
+    if found := _verified(model, model.path) or _verified_or_removed(copy):
         return found
     if hub_id:
         try:
@@ -39,21 +39,25 @@ def obtain(model: ModelInfo, hub_id: str | None, read: ReadChunk) -> ModelInfo:
                 return found
         except ModelError as error:
             logger.warning("Cannot get the model from the hub: %s", error)
-    logger.info("Copying %s from the router's node to %s.", model.path.name, copy.parent)
-    parts = _at(model, copy)
+    logger.info("Copying %s from the router's node to %s.", model.path.name, copy.path.parent)
     try:
-        for part, path in enumerate([parts.path, *parts.further_parts]):
+        for part, path in enumerate(copy.parts):
             cache.create_once(path, partial(_write, read, part))
     except OSError as error:
-        raise ModelError(f"Cannot copy the model to {copy.parent}: {error.strerror}.") from None
-    if found := _verified(model, copy):
+        raise ModelError(f"Cannot copy the model to {copy.path.parent}: {error.strerror}.") from None
+    if found := _verified_or_removed(copy):
         return found
-    for path in [parts.path, *parts.further_parts]:
-        path.unlink(missing_ok=True)
-    raise ModelError(
-        f"The copy in {copy.parent} was not the deployed model, and is removed. "
-        f"If {model.path} has changed on the router's node, deploy again."
-    )
+    raise ModelError(f"{model.path} has changed on the router's node since it was deployed, so deploy again.")
+
+
+def _verified_or_removed(copy: ModelInfo) -> ModelInfo | None:
+    # With a part missing, another worker may be in the middle of copying.
+    if not all(path.exists() for path in copy.parts):
+        return None
+    if not (found := _verified(copy, copy.path)):
+        for path in copy.parts:
+            path.unlink(missing_ok=True)
+    return found
 
 
 def _at(model: ModelInfo, path: Path) -> ModelInfo:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -80,8 +81,12 @@ class Supervisor:
             raise
 
     def _roll_back(self, before: Mapping[str, registry.Running]) -> str:
-        # One that had no node would not get one now.
-        launches = {name: actor.launch for name, actor in before.items() if actor.launch and actor.node_id}
+        launches = {
+            name: replace(launch, node_id=actor.node_id) if isinstance(launch, WorkerLaunch) else launch
+            for name, actor in before.items()
+            # One that had no node would not get one now.
+            if (launch := actor.launch) and actor.node_id
+        }
         if ROUTER not in launches:
             registry.remove_all()
             return "The earlier deployment had no working router, and is removed."
@@ -94,11 +99,10 @@ class Supervisor:
 
     def _roll_out(self, wanted: Mapping[str, Launch]) -> None:
         running = registry.survey()
-        rollout = plan_rollout(
-            {name: actor.launch for name, actor in running.items()},
-            {name: actor.node_id for name, actor in running.items()},
-            wanted,
-        )
+        node_ids = {name: actor.node_id for name, actor in running.items()}
+        if ROUTER in running and not _router_answers():
+            node_ids[ROUTER] = None
+        rollout = plan_rollout({name: actor.launch for name, actor in running.items()}, node_ids, wanted)
         if ROUTER in rollout.stop:
             logger.info("Replacing the router. Running requests have %g s.", self._grace_s)
             shut_down_router(self._grace_s)
@@ -148,8 +152,8 @@ class Supervisor:
             actors[name].run.remote()
         self._wait_for_workers(launches.keys() - {ROUTER})
         if self._detached:
-            if ROUTER in launches:
-                _wait_until_router_runs()
+            if ROUTER in launches and not _router_answers():
+                raise BatonError("The router has loaded, but does not answer.")
             for name, launch in launches.items():
                 registry.remember(name, launch)
 
@@ -211,9 +215,8 @@ def _wait_for_processes(actors: Mapping[str, Any]) -> None:
         )
 
 
-def _wait_until_router_runs() -> None:
-    if _ask_router("roll_call") is None:
-        raise BatonError("The router has loaded, but does not answer.")
+def _router_answers() -> bool:
+    return _ask_router("roll_call") is not None
 
 
 def _ask_router(method: str, *arguments: object) -> Any:

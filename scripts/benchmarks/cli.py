@@ -6,6 +6,7 @@ import sys
 import typer
 
 from scripts.benchmarks import commands
+from scripts.benchmarks.batch_memory import batch_memory
 from scripts.benchmarks.components.commands import COMMANDS as COMPONENT_COMMANDS
 from scripts.benchmarks.errors import BenchmarkError
 from scripts.benchmarks.reliability import commands as reliability
@@ -27,6 +28,7 @@ for command in (
     reliability.pauses,
     reliability.memory,
     reliability.deterministic,
+    batch_memory,
     commands.run,
     commands.report,
     commands.forget,

@@ -192,3 +192,44 @@ def test_the_manual_is_in_step(load):
 
 def test_deterministic_mode_is_refused_on_a_gpu(load):
     assert "decode.gpu_layers is -1" in refusal(load, "engine: {deterministic: true}", "decode.gpu_layers=-1")
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "resources"),
+    [
+        ("decode:\n  resources:\n    fast: 1\n    a.b/c: 0.5\n", [], {"fast": 1, "a.b/c": 0.5}),
+        ("decode.resources: {}\n", [], {}),
+        ("decode.resources:\n", [], {}),
+        ("decode.resources: {fast: 1}\n", ["decode.resources.big=2"], {"fast": 1, "big": 2}),
+        ("decode.resources: {fast: 1}\n", ['decode.resources={"big": 2}'], {"big": 2}),
+        ("decode.resources: {fast: 1}\n", ["decode.resources=big=2, Fast=1"], {"big": 2, "Fast": 1}),
+    ],
+)
+def test_resources(load, content, overrides, resources):
+    assert load(content, *overrides).decode.resources == resources
+
+
+def test_resources_keep_their_case_in_variables(load, monkeypatch):
+    monkeypatch.setenv("BATON_PREFILL__RESOURCES", '{"Big": 1}')
+    monkeypatch.setenv("BATON_DECODE__RESOURCES__Fast", "1")
+    settings = load("decode.num_gpus: 0.5")
+    assert (settings.prefill.demand, settings.decode.demand) == ({"Big": 1}, {"Fast": 1, "GPU": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("decode.resources: [fast]", "line 1: decode.resources takes names and amounts"),
+        ("decode.resources: fast", "line 1: decode.resources takes names and amounts"),
+        ("decode.resources:\n  fast: many", "line 2: decode.resources.fast: input should be a valid number"),
+        ("decode.resources:\n  fast: -1", "line 2: decode.resources.fast: "),
+        ("decode.resources:\n  fast: 1\n  fast: 2", "set twice"),
+        ("decode.resources: {GPU: 1}", "set num_gpus in place of GPU"),
+        ("decode.num_gpus: 1.5", "whole numbers"),
+        ("network.ports: 20099-20000", "such as 20000-20099"),
+        ("network.ports: 80", "from 1024"),
+        ("network.subnet: eth0", "such as 10.1.0.0/16"),
+    ],
+)
+def test_bad_placement_and_network_settings(load, content, words):
+    assert words in refusal(load, content)

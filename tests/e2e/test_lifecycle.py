@@ -127,7 +127,7 @@ def test_actors_that_cannot_load_give_one_message(model_path, tmp_path):
     link.symlink_to(model_path)
     with Cluster(link, wait=False) as cluster:
         # By now the model has passed the early checks, and Ray has yet to start.
-        cluster.wait_for_output("decode-0: threads")
+        cluster.wait_for_output("Starting vanishing")
         link.unlink()
         assert cluster.wait_for_exit() == 1
         (message,) = re.findall(r"^Error: .*", cluster.output, re.MULTILINE)

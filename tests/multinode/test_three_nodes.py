@@ -52,6 +52,18 @@ def test_kv_crosses_the_bridge(site, gateway, model_info):
         assert sum(port in PORTS for port in ports) == 1
 
 
+def test_hand_off_on_a_slow_link(site, gateway, capsys):
+    """Prints the times for docs/deployment.md. A slow link must not be taken for a broken one."""
+    failures = gateway.metric("baton_handoff_failures_total")
+    for mbit in (1000, 100, 20, None):
+        site.decode.limit_speed(mbit)
+        served = hand_off(gateway, 1024)
+        with capsys.disabled():
+            link = f"{mbit} Mbit/s" if mbit else "No limit"
+            print(f"\n| {link} | {served['prefill_ms']:,.0f} ms | {served['handoff_ms']:,.0f} ms |", end="")
+    assert gateway.metric("baton_handoff_failures_total") == failures
+
+
 def test_no_stream_fails_when_a_node_dies_and_it_serves_again_on_its_return(site, gateway):
     with under_load(gateway) as load, Stream(gateway, counting(40, 400)) as stream:
         stream.read_to(10)

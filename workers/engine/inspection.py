@@ -32,7 +32,7 @@ def inspect_model(path: Path) -> ModelInfo:
 
 def as_on_disk(model: ModelInfo) -> ModelInfo:
     """With the fingerprint that the files have here and now. They may have been replaced."""
-    return replace(model, fingerprint=_fingerprint([model.path, *model.further_parts]))
+    return replace(model, fingerprint=_fingerprint(model.parts))
 
 
 def _unreadable(error: OSError, path: Path) -> ModelError:

@@ -60,3 +60,13 @@ def test_the_last_worker_and_unknown_ones_cannot_be_drained():
         members.drain("prefill-0")
     with pytest.raises(UnknownWorkerError, match="only decode-0, prefill-0"):
         members.drain("decode-7")
+
+
+def test_a_drain_until_restart_ends_with_the_process():
+    cluster = Cluster()
+    cluster.core.members.drain("decode-0", until_restart=True)
+    cluster.run_for(0.1)
+    assert cluster.worker_status("decode-0").state == "drained"
+    cluster.kill("decode-0", restart_after_s=0.5)
+    cluster.run_for(2)
+    assert cluster.worker_status("decode-0").state == "ready"

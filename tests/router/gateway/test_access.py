@@ -8,6 +8,7 @@ from tests.router.gateway.harness import HELLO, MODEL, error_in, serving
 
 DRAIN = "/v1/cluster/workers/decode-0/drain"
 UNDRAIN = "/v1/cluster/workers/decode-0/undrain"
+DOWN = "/v1/cluster/down"
 
 
 def bearer(key):
@@ -41,10 +42,10 @@ def test_a_wrong_key_is_refused(locked, key):
     assert error_in(locked.http.get("/v1/cluster", headers=bearer(key)), 401)["code"] == "invalid_api_key"
 
 
-@pytest.mark.parametrize("path", [DRAIN, UNDRAIN])
+@pytest.mark.parametrize("path", [DRAIN, UNDRAIN, DOWN])
 def test_changes_take_the_admin_key(locked, path):
     error_in(locked.http.post(path, headers=bearer("first-key")), 403)
-    assert locked.http.post(path, headers=bearer("admin-key")).status_code == 200
+    assert locked.http.post(path, headers=bearer("admin-key")).is_success
 
 
 def test_api_keys_without_an_admin_key_allow_no_change(vocabulary):
@@ -65,6 +66,7 @@ def test_a_local_program_drains_a_keyless_cluster(gateway, host):
     assert "last worker" in error_in(gateway.http.post("/v1/cluster/workers/prefill-0/drain"), 409)["message"]
     assert gateway.http.post(UNDRAIN).json()["state"] == "ready"
     assert error_in(gateway.http.post("/v1/cluster/workers/nobody/drain"), 404)["code"] == "worker_not_found"
+    assert error_in(gateway.http.post(f"{DRAIN}?until_restart=maybe"), 400)["param"] == "until_restart"
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,9 @@ def test_a_local_program_drains_a_keyless_cluster(gateway, host):
 )
 def test_a_web_page_or_a_remote_client_cannot_drain_a_keyless_cluster(gateway, headers):
     error_in(gateway.http.post(DRAIN, headers=headers), 403)
+    error_in(gateway.http.post(DOWN, headers=headers), 403)
     assert gateway.backend.states["decode-0"] == "ready"
+    assert gateway.backend.is_healthy
 
 
 def test_prompts_and_keys_stay_out_of_the_log(locked, caplog, monkeypatch):

@@ -1,9 +1,11 @@
+import socket
+
 import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from workers.wire.keys import ClusterKeys
-from workers.wire.sockets import MAX_FRAME_BYTES, Network, is_readable
+from workers.wire.sockets import MAX_FRAME_BYTES, Network, PortsTakenError, is_readable
 
 KEYS = ClusterKeys.generate()
 PATIENCE_MS = 20_000
@@ -76,3 +78,26 @@ def test_links_beyond_loopback_are_encrypted(host, mechanism):
 
 def test_keys_do_not_show_in_logs():
     assert repr(KEYS) == "ClusterKeys()"
+
+
+def test_sockets_stay_within_the_port_range_until_it_is_used_up():
+    first, endpoint = Network(KEYS).listen("127.0.0.1")
+    port = int(endpoint.rpartition(":")[2])
+    network = Network(KEYS, ports=range(port, port + 1))
+    with first, pytest.raises(PortsTakenError, match=f"network.ports, {port}-{port}"):
+        network.listen("127.0.0.1")
+    second, endpoint = network.listen("127.0.0.2")
+    with second:
+        assert endpoint == f"tcp://127.0.0.2:{port}"
+
+
+def test_ipv6(network):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("This machine has no IPv6.")
+    server, endpoint = network.listen("::1")
+    with server, network.dealer(endpoint) as client:
+        client.connect(endpoint)
+        client.send(b"hello")
+        assert server.poll(PATIENCE_MS)

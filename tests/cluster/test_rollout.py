@@ -1,0 +1,62 @@
+import pickle
+from pathlib import Path
+
+import pytest
+
+from cluster.deployment import plan_deployment
+from cluster.launch import Common, plan_launches
+from cluster.placement import Node
+from cluster.rollout import Rollout, plan_rollout
+from cluster.settings.schema import Settings
+from workers.model import ModelInfo
+from workers.wire.keys import ClusterKeys
+
+KEYS = ClusterKeys.generate()
+ALL = ["decode-0", "prefill-0", "router"]
+
+
+def launches(fingerprint="weights", **settings):
+    """Each worker has a node of its own."""
+    model = ModelInfo(Path("model.gguf"), "llama", 8192, 23040, 10**8, fingerprint)
+    deployment = plan_deployment(Settings(**settings), model, "model")
+    common = Common(model, None, deployment.engine, deployment.settings.network, KEYS, "head", None, 0)
+    nodes = {name: Node(name, name, 4, {}, {}) for name in deployment.workers}
+    return plan_launches(deployment, common, nodes, 8000)
+
+
+def rollout(wanted, running=None, **node_ids):
+    running = pickle.loads(pickle.dumps(running or launches()))
+    return plan_rollout(
+        running, {name: node_ids.get(name.replace("-", "_"), name) for name in running}, wanted
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, Rollout([], [], [])),
+        ({"decode": {"slots": 32}, "placement_timeout_s": 1}, Rollout([], [], [])),
+        ({"decode": {"replicas": 2}}, Rollout([], ["decode-1"], [])),
+        ({"prefill": {"replicas": 0}}, Rollout(["prefill-0"], [], [])),
+        ({"decode": {"slots": 4, "replicas": 2}}, Rollout([], ["decode-1"], ["decode-0"])),
+        ({"decode": {"num_gpus": 1}}, Rollout(["decode-0"], ["decode-0"], [])),
+        ({"gateway": {"api_keys": ["new"]}}, Rollout(["router"], ["router"], [])),
+        ({"fingerprint": "other"}, Rollout(ALL, ALL[::-1], [])),
+        ({"engine": {"deterministic": True}}, Rollout(ALL, ALL[::-1], [])),
+        ({"network": {"ports": "20000-20009"}}, Rollout(ALL, ALL[::-1], [])),
+    ],
+)
+def test_only_what_differs_is_touched(settings, expected):
+    assert rollout(launches(**settings)) == expected
+
+
+def test_a_changed_key_is_a_change():
+    old, new = (launches(gateway={"admin_key": key}) for key in ("old", "new"))
+    assert rollout(new, old).stop == ["router"]
+
+
+def test_actors_without_a_process_a_record_or_the_right_node_are_started_anew():
+    assert rollout(launches(), router=None) == Rollout(["router"], ["router"], [])
+    for node_id in (None, "elsewhere"):
+        assert rollout(launches(), decode_0=node_id) == Rollout(["decode-0"], ["decode-0"], [])
+    assert rollout(launches(), launches() | {"decode-0": None}) == Rollout(["decode-0"], ["decode-0"], [])
