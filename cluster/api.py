@@ -130,8 +130,13 @@ def start(
     }
     # The path is extended at its end, so that Baton is found even if only this process's path had it.
     program = f"import sys; sys.path.append({str(PACKAGE_ROOT)!r}); from cluster.owner import main; main()"
+    # In a session of its own, so that Ctrl-C during one call does not end the cluster.
     owner = subprocess.Popen(
-        [sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-P", "-c", program],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
     )
     assert owner.stdin and owner.stdout
     try:

@@ -4,6 +4,14 @@
 class BatonError(Exception):
     """The message names the cause and, where there is one, the fix."""
 
+    exit_code = 1
+
+
+class RolledBackError(BatonError):
+    """Trying the same change again would only interrupt the service again."""
+
+    exit_code = 3
+
 
 class SettingsError(BatonError):
     pass

@@ -37,8 +37,10 @@ def place(
     """
     board = _Board(workers, nodes)
     by_id = {node.id: node for node in nodes}
-    # Those with the fewest nodes to choose from go first.
-    order = sorted(workers, key=lambda worker_id: len(board.candidates(workers[worker_id])))
+    # Those with the fewest nodes to choose from go first, and then the largest.
+    order = sorted(
+        workers, key=lambda name: (len(board.candidates(workers[name])), -sum(workers[name].demand.values()))
+    )
     for worker_id in order:
         node = by_id.get(present.get(worker_id, ""))
         if node and board.may_stay(workers[worker_id], node):

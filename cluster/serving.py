@@ -52,11 +52,9 @@ def remove_deployment(target: Target) -> None:
         from cluster.runtime import registry
         from cluster.runtime.supervisor import shut_down_router
 
-        running = registry.survey()
-        if not running:
+        if not registry.survey():
             raise BatonError(f"The Ray cluster has no deployment named {target.name!r}.")
-        launch = running[ROUTER].launch if ROUTER in running else None
-        shut_down_router((launch if isinstance(launch, RouterLaunch) else Settings()).shutdown_grace_s)
+        shut_down_router()
         registry.remove_all()
 
 
@@ -137,6 +135,6 @@ def _deploy(
     yield RunningCluster(
         http_url(settings.host, port),
         deployment,
-        partial(shut_down_router, settings.shutdown_grace_s),
+        shut_down_router,
         partial(wait_until_removed, check_ray, deployment.workers if target else {}),
     )

@@ -22,7 +22,8 @@ _AWAY = (
     HTTPStatus.SERVICE_UNAVAILABLE,
     HTTPStatus.GATEWAY_TIMEOUT,
 )
-_ANSWER_TIMEOUT = httpx.Timeout(10, read=None, write=None)
+_TIMEOUT_S = 10
+_ANSWER_TIMEOUT = httpx.Timeout(_TIMEOUT_S, read=None, write=None)
 """Offline work may wait for any time. `watch` notices a cluster that has gone silent."""
 
 
@@ -52,7 +53,11 @@ class Endpoint:
         backoff_s = _FIRST_BACKOFF_S
         away_since = None
         while True:
+            sent_at = time.monotonic()
             response = self._post(http, request)
+            if time.monotonic() - sent_at > _TIMEOUT_S + 1:
+                # It outlasted the connection's timeout, so the cluster had accepted it.
+                away_since = None
             if isinstance(response, httpx.HTTPError) or response.status_code in _AWAY:
                 away_since = away_since or time.monotonic()
                 self._check_patience(away_since, response)

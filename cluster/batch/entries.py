@@ -38,12 +38,15 @@ class BadLine:
     number: int
     fault: Fault
     message: str
+    custom_id: str | None
+    """None unless it has one that no earlier line has."""
 
     @classmethod
     def of(cls, line: Line, fault: Fault, problem: str, custom_id: str | None = None) -> Self:
         named = "" if custom_id is None else f" (custom_id {custom_id!r})"
         message = f"Line {line.number}{named}: {problem}"
-        return cls(_digest([line.number, line.text]), line.number, fault, message)
+        own_id = None if fault is Fault.DUPLICATE_CUSTOM_ID else custom_id
+        return cls(_digest([line.number, line.text, fault]), line.number, fault, message, own_id)
 
 
 def parse_entry(line: Line) -> Request | BadLine:

@@ -27,15 +27,14 @@ class Ledger:
 
     def add(self, line: Line) -> None:
         entry = parse_entry(line)
-        if isinstance(entry, Request) and (first := self.line_of(entry.custom_id)):
+        if entry.custom_id is not None and (first := self.line_of(entry.custom_id)):
             entry = BadLine.of(line, Fault.DUPLICATE_CUSTOM_ID, f"Line {first} has this id.", entry.custom_id)
         execute = self._database.execute
         if isinstance(entry, Request):
-            custom_id = json.dumps(entry.custom_id)
             execute("INSERT INTO requests VALUES (?, ?, ?)", (line.number, entry.url, entry.body))
         else:
-            custom_id = None
             execute("INSERT INTO bad_lines VALUES (?, ?, ?)", (line.number, entry.fault, entry.message))
+        custom_id = None if entry.custom_id is None else json.dumps(entry.custom_id)
         execute("INSERT INTO lines VALUES (?, ?, ?, 0)", (line.number, entry.digest, custom_id))
 
     def __len__(self) -> int:
@@ -55,9 +54,10 @@ class Ledger:
         return self._database.execute(query, (digest,)).rowcount == 1
 
     def bad_lines_without_row(self) -> Iterator[BadLine]:
-        query = "SELECT digest, number, fault, message FROM bad_lines NATURAL JOIN lines WHERE NOT has_row"
-        for digest, number, fault, message in self._database.execute(f"{query} ORDER BY number"):
-            yield BadLine(digest, number, Fault(fault), message)
+        query = "SELECT digest, number, fault, message, custom_id FROM bad_lines NATURAL JOIN lines"
+        rows = self._database.execute(f"{query} WHERE NOT has_row ORDER BY number")
+        for digest, number, fault, message, custom_id in rows:
+            yield BadLine(digest, number, Fault(fault), message, custom_id and json.loads(custom_id))
 
     def requests_without_row(self) -> Iterator[Request]:
         query = "SELECT digest, custom_id, url, body FROM requests NATURAL JOIN lines WHERE NOT has_row"

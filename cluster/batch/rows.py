@@ -23,9 +23,8 @@ class Row:
 
     @classmethod
     def for_bad_line(cls, line: BadLine) -> Self:
-        return cls(
-            line.digest, None, None, {"code": line.fault, "message": line.message, "line": line.number}
-        )
+        error = {"code": line.fault, "message": line.message, "line": line.number}
+        return cls(line.digest, line.custom_id, None, error)
 
     @classmethod
     def for_response(cls, request: Request, status: int, body: dict[str, Any]) -> Self:

@@ -34,4 +34,4 @@ def main() -> None:
         app(prog_name="baton")
     except (BatonError, ModelError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(error.exit_code if isinstance(error, BatonError) else 1)

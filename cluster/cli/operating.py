@@ -79,9 +79,10 @@ def down(
 ) -> None:
     """Let running requests finish, then remove a deployment. With --address, its router need not answer."""
     source = context.get_parameter_source("url")
-    has_url = source is not None and source.name == "COMMANDLINE"
-    if has_url and (address or name):
+    url_source = source.name if source else "DEFAULT"
+    if url_source == "COMMANDLINE" and (address or name):
         raise BatonError("Name the deployment either by --url, or by --address and --name.")
+    has_url = url_source != "DEFAULT" and not (address or name)
     with stop_on_signals():
         configure_logging("baton", logging.INFO)
         if not has_url and (target := choose_target(address, name)):

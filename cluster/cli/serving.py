@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,7 +38,7 @@ def serve(
 ) -> None:
     """Serve a model until stopped. SIGTERM lets running requests finish; Ctrl-C does not."""
     started = time.monotonic()
-    with stop_on_signals(terminated_exit_code=0) as signals:
+    with stop_on_signals(terminated_exit_code=128 + signal.SIGTERM if detach else 0) as signals:
         configure_logging("baton", logging.INFO)
 
         from cluster.settings.loading import load_settings

@@ -13,7 +13,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -186,9 +186,13 @@ class RouterActor(_Actor[RouterLaunch]):
         if self._server:
             self._server.forget(worker_id)
 
-    def shut_down(self) -> None:
+    def grace_s(self) -> float:
+        return self._launch.shutdown_grace_s
+
+    def shut_down(self) -> bool:
         if self._server:
-            self._server.shut_down(self._launch.shutdown_grace_s)
+            self._server.shut_down(self.grace_s())
+        return self._server is not None
 
     def outlive(self) -> None:
         """Never returns, so the call fails when this actor is removed."""
@@ -204,6 +208,7 @@ class RouterActor(_Actor[RouterLaunch]):
             logger.error("Cannot restart %s: %s", worker_id, error)
 
     def take_down(self) -> None:
+        registry.forget(ROUTER)
         self.shut_down()
         registry.remove_all()
 
@@ -220,7 +225,7 @@ def _locate_router() -> str:
 
 def _read_from_router(part: int, offset: int) -> bytes:
     try:
-        read = ray.get_actor(ROUTER).read_model.options(max_task_retries=-1)
+        read: Any = ray.get_actor(ROUTER).read_model.options(max_task_retries=-1)
         chunk: object = ray.get(read.remote(part, offset))
     except (RayError, ValueError) as error:
         cause = error.cause if isinstance(error, RayTaskError) else error

@@ -60,6 +60,8 @@ def node_environment(ambient: Mapping[str, str], home: Path) -> dict[str, str]:
     """For a node of a cluster that others join. What would follow HOME stays where it was."""
     cache = Path(ambient.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     defaults = {"XDG_CACHE_HOME": str(cache), "RAY_AUTH_MODE": "token"}
+    # Ray asks a cloud-metadata address about any TPU that it detects.
+    defaults["RAY_OVERRIDE_RESOURCES"] = '{"TPU": 0}'
     if not ambient.get("RAY_AUTH_TOKEN"):
         defaults["RAY_AUTH_TOKEN_PATH"] = str(Path.home() / ".ray" / "auth_token")
     given = {name: value for name, value in ambient.items() if value or name not in defaults}

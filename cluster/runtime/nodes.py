@@ -13,7 +13,6 @@ from ray._private import state
 
 from cluster.deployment import PlannedWorker
 from cluster.errors import BatonError
-from cluster.launch import WorkerLaunch
 from cluster.placement import Node, Placement, place
 from cluster.runtime import registry
 
@@ -86,8 +85,8 @@ def _read_nodes(running: Mapping[str, registry.Running]) -> list[Node]:
     """This process's own node comes last: it has the router already."""
     free = {node_id: Counter(amounts) for node_id, amounts in state.available_resources_per_node().items()}
     for actor in running.values():
-        if isinstance(actor.launch, WorkerLaunch) and actor.node_id in free:
-            free[actor.node_id].update(actor.launch.plan.demand)
+        if actor.node_id in free:
+            free[actor.node_id].update(actor.resources)
     nodes = [
         Node(
             entry["NodeID"],

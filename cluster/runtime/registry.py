@@ -1,20 +1,22 @@
 """The actors of this Ray namespace, and what they were launched with.
 
 A detached actor's launch is kept in Ray's key-value store, where a later `baton serve` finds it. It is
-written once the actor serves, so an actor without one is left over from an interrupted start.
+there only while the actor serves, so one without it is left over from an interrupted start or stop.
 """
 
 # Ray's internals have missing annotations.
-# mypy: disable-error-code="no-untyped-call"
+# mypy: disable-error-code="attr-defined,no-untyped-call"
 
 import pickle
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray._private import state
+from ray.core.generated import gcs_pb2
 from ray.experimental import internal_kv
 
 from cluster.launch import ROUTER, Launch
@@ -30,6 +32,7 @@ class Running:
     launch: Launch | None
     node_id: str | None
     """None while it has no process."""
+    resources: Mapping[str, float]
 
 
 def survey() -> dict[str, Running]:
@@ -37,10 +40,11 @@ def survey() -> dict[str, Running]:
     found = {}
     for name in _names():
         if actor := find(name):
-            entry = state.actors(actor._actor_id.hex())
-            found[name] = Running(
-                _recall(name), entry["Address"]["NodeID"] if entry["State"] == "ALIVE" else None
-            )
+            # Ray's own view of this entry leaves the resources out.
+            data = state.state._connect_and_get_accessor().get_actor_info(actor._actor_id)
+            entry = gcs_pb2.ActorTableData.FromString(data)
+            node_id = entry.address.node_id.hex() if entry.state == entry.ALIVE else None
+            found[name] = Running(_recall(name), node_id, dict(entry.required_resources))
     return found
 
 
@@ -54,9 +58,13 @@ def remember(name: str, launch: Launch) -> None:
     internal_kv._internal_kv_put(name, pickle.dumps(launch), namespace=_namespace())
 
 
+def forget(name: str) -> None:
+    internal_kv._internal_kv_del(name, namespace=_namespace())
+
+
 def remove(name: str) -> None:
     """Returns once the name is free."""
-    internal_kv._internal_kv_del(name, namespace=_namespace())
+    forget(name)
     while actor := find(name):
         ray.kill(actor)
         time.sleep(_GONE_PAUSE_S)

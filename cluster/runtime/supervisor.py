@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.errors import BatonError
+from cluster.errors import BatonError, RolledBackError
 from cluster.launch import ROUTER, Launch, RouterLaunch, WorkerLaunch
 from cluster.rollout import plan_rollout
 from cluster.runtime import registry
@@ -47,14 +47,12 @@ def exclusively(name: str) -> Iterator[None]:
         del lock
 
 
-def shut_down_router(grace_s: float) -> None:
-    """Refuse new requests, and wait for the running ones."""
-    if router := registry.find(ROUTER):
-        try:
-            ray.get(router.__ray_ready__.remote(), timeout=_CALL_TIMEOUT_S)
-            ray.get(router.shut_down.remote(), timeout=grace_s + _CALL_TIMEOUT_S)
-        except RayError:
-            logger.warning("The router did not answer. Stopping without it.")
+def shut_down_router() -> None:
+    """Refuse new requests, and give the running ones the router's grace period."""
+    registry.forget(ROUTER)
+    grace_s = _ask_router("grace_s")
+    if grace_s is None or not _ask_router("shut_down", timeout_s=grace_s + _CALL_TIMEOUT_S):
+        logger.warning("The router did not answer. Stopping without it.")
 
 
 class Supervisor:
@@ -74,13 +72,15 @@ class Supervisor:
             if not before:
                 registry.remove_all()
                 raise
-            raise BatonError(f"{error}\n{self._roll_back(before)}") from None
+            raise self._roll_back(before, error) from None
         except KeyboardInterrupt:
             if self._detached and not before:
                 registry.remove_all()
             raise
+        # Those that were left alone have a new router to find, or are loading after a restart of their own.
+        self._wait_for_workers(wanted.keys() - {ROUTER})
 
-    def _roll_back(self, before: Mapping[str, registry.Running]) -> str:
+    def _roll_back(self, before: Mapping[str, registry.Running], cause: BatonError) -> BatonError:
         launches = {
             name: replace(launch, node_id=actor.node_id) if isinstance(launch, WorkerLaunch) else launch
             for name, actor in before.items()
@@ -89,13 +89,14 @@ class Supervisor:
         }
         if ROUTER not in launches:
             registry.remove_all()
-            return "The earlier deployment had no working router, and is removed."
+            return BatonError(f"{cause}\nThe earlier deployment had no working router, and is removed.")
         logger.warning("Going back to the earlier settings.")
         try:
             self._roll_out(launches)
+            self._wait_for_workers(launches.keys() - {ROUTER})
         except BatonError as error:
-            return f"Going back to the earlier settings failed too: {error}"
-        return "The deployment serves with its earlier settings."
+            return BatonError(f"{cause}\nGoing back to the earlier settings failed too: {error}")
+        return RolledBackError(f"{cause}\nThe deployment serves with its earlier settings.")
 
     def _roll_out(self, wanted: Mapping[str, Launch]) -> None:
         running = registry.survey()
@@ -104,20 +105,20 @@ class Supervisor:
             node_ids[ROUTER] = None
         rollout = plan_rollout({name: actor.launch for name, actor in running.items()}, node_ids, wanted)
         if ROUTER in rollout.stop:
-            logger.info("Replacing the router. Running requests have %g s.", self._grace_s)
-            shut_down_router(self._grace_s)
+            logger.info("Replacing the router, once running requests have ended.")
+            shut_down_router()
             registry.remove(ROUTER)
         self._retire([name for name in rollout.stop if name != ROUTER], keep_listed=wanted)
         self._start({name: wanted[name] for name in rollout.start})
         for name in rollout.replace:
             self._retire([name], keep_listed=wanted)
             self._start({name: wanted[name]})
-        self._wait_for_workers(wanted.keys() - {ROUTER})
 
     def _retire(self, worker_ids: Collection[str], keep_listed: Collection[str]) -> None:
         """What has not moved away within the grace period is failed over."""
         for worker_id in worker_ids:
             logger.info("Stopping %s.", worker_id)
+            registry.forget(worker_id)
         draining = [worker_id for worker_id in worker_ids if _ask_router("drain", worker_id)]
         deadline_s = time.monotonic() + self._grace_s
         while draining and time.monotonic() < deadline_s:
@@ -179,7 +180,7 @@ class Supervisor:
             if time.monotonic() > deadline_s:
                 raise BatonError(
                     f"{', '.join(sorted(missing))} did not join the router within {_JOIN_TIMEOUT_S} s. "
-                    "If a firewall stands between the nodes, set network.ports and open that range."
+                    "It may be loading after a restart, or a firewall may be closed to network.ports."
                 )
             time.sleep(_POLL_S)
 
@@ -219,11 +220,11 @@ def _router_answers() -> bool:
     return _ask_router("roll_call") is not None
 
 
-def _ask_router(method: str, *arguments: object) -> Any:
+def _ask_router(method: str, *arguments: object, timeout_s: float = _CALL_TIMEOUT_S) -> Any:
     """None if there is no router, or it does not answer."""
     if router := registry.find(ROUTER):
         with suppress(RayError):
-            return ray.get(getattr(router, method).remote(*arguments), timeout=_CALL_TIMEOUT_S)
+            return ray.get(getattr(router, method).remote(*arguments), timeout=timeout_s)
     return None
 
 

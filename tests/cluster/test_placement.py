@@ -32,6 +32,7 @@ def where(workers, nodes, present=None):
         (pool("prefill", 1, x=1) | pool("decode", 1, GPU=1), [node("a", GPU=1), node("b", x=1)], "ba"),
         (pool("decode", 4, GPU=0.5), [node("a", GPU=2), node("b", GPU=0.5)], "abaa"),
         (pool("decode", 10, GPU=0.1), [node("a", GPU=1)], "a" * 10),
+        (pool("prefill", 2, GPU=1) | pool("decode", 1, GPU=2), [node("a", GPU=2), node("b", GPU=2)], "bba"),
         # The first would take the only node that suits the second.
         (
             pool("prefill", 1, GPU=1) | pool("decode", 1, GPU=1, x=1),

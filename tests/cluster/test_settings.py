@@ -45,7 +45,7 @@ def test_later_sources_win_key_by_key(load, monkeypatch):
 
 def test_every_key_can_come_from_a_variable(monkeypatch):
     for key, field in FIELDS.items():
-        text = {None: "null", (): "[]"}.get(field.default, str(field.default))
+        text = {"None": "null", "()": "[]"}.get(str(field.default), str(field.default))
         monkeypatch.setenv(variable_name(key), text)
     settings = load_settings()
     assert settings.model_dump() == Settings().model_dump()

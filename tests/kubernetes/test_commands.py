@@ -24,7 +24,7 @@ with (folder / "calls").open("a") as calls:
     print(json.dumps(sys.argv[1:]), file=calls)
 if (folder / "hang").exists():
     time.sleep(60)
-sys.exit(fails)
+sys.exit(3 if (folder / "roll-back").exists() else fails)
 """
 
 
@@ -156,6 +156,14 @@ def test_the_deployer_applies_again_only_when_it_must(tmp_path, baton, gateway, 
     gateway.shutdown()
     gateway.server_close()
     baton.wait_for_call(4)
+
+
+def test_the_deployer_does_not_repeat_a_change_that_was_rolled_back(baton, gateway, start_deployer):
+    (baton.folder / "roll-back").touch()
+    start_deployer()
+    while not gateway.paths:
+        time.sleep(0.1)
+        assert len(baton.calls) <= 1
 
 
 def test_a_stopped_deployer_ends_its_apply(baton, start_deployer):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -113,6 +114,18 @@ class Machine:
     def received_bytes(self):
         return psutil.net_io_counters(pernic=True)[self._port].bytes_sent
 
+    def command_lines(self):
+        lines = []
+        for process in self._init.children(recursive=True) + [
+            descendant
+            for child in self._children
+            if child.poll() is None
+            for descendant in psutil.Process(child.pid).children(recursive=True)
+        ]:
+            with suppress(psutil.Error):
+                lines.append(" ".join(process.cmdline()))
+        return "\n".join(lines)
+
     def shell(self, script):
         return self.run("sh", "-c", script).stdout
 
@@ -164,6 +177,7 @@ class Machine:
             "LANG": "C.UTF-8",
             "PYTHONUNBUFFERED": "1",
             "HF_HUB_OFFLINE": "1",
+            "CUDA_VISIBLE_DEVICES": "",
         } | (extra or {})
 
 

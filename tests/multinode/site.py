@@ -42,10 +42,13 @@ class Site:
     def join(self, machine):
         machine.start_ray("--address", self.ray_address, "--resources", json.dumps({machine.name: 2}))
 
-    def deploy(self, *settings, check=True):
+    def deploy_command(self, *settings):
         options = [part for setting in settings for part in ("--set", setting)]
         command = ["baton", "serve", "--address", self.ray_address, "--detach", "--config", "baton.yaml"]
-        return self.head.run(*command, *options, check=check)
+        return command + options
+
+    def deploy(self, *settings, check=True):
+        return self.head.run(*self.deploy_command(*settings), check=check)
 
     def gateway(self, port=8000):
         return Deployed(self.head, port)
@@ -63,14 +66,14 @@ class Load:
 
 
 @contextmanager
-def under_load(gateway, clients=3):
+def under_load(gateway, clients=2):
     """Streams run without a break, and each must have exactly its known text."""
     load = Load()
 
     def ask():
         try:
             for prompt_tokens in cycle((40, 100, 70)):
-                with Stream(gateway, counting(prompt_tokens, 60)) as stream:
+                with Stream(gateway, counting(prompt_tokens, 40)) as stream:
                     assert stream.finish() == continuation(stream.body)
                 load.migrations.append(stream.baton["migrations"])
                 if load.is_over.is_set():

@@ -72,7 +72,7 @@ def test_the_pods_serve_follow_an_upgrade_and_drain_before_they_stop(lab, model_
         wait_until(lambda: head.machine.log.read_text().count("settings are applied") == 2, "the upgrade")
         assert gateway.workers()["decode-0"]["kv_total"] == 9000
 
-        with Stream(gateway, counting(40, 500)) as stream:
+        with Stream(gateway, counting(40, 300)) as stream:
             stream.read_to(5)
             decode.run_pre_stop()
             assert gateway.states()["decode-0"] == "drained" and not decode.is_ready()

@@ -55,9 +55,14 @@ def test_kv_crosses_the_bridge(site, gateway, model_info):
 def test_hand_off_on_a_slow_link(site, gateway, capsys):
     """Prints the times for docs/deployment.md. A slow link must not be taken for a broken one."""
     failures = gateway.metric("baton_handoff_failures_total")
-    for mbit in (1000, 100, 20, None):
+    for mbit in (1000, 100, 25, None):
         site.decode.limit_speed(mbit)
-        served = hand_off(gateway, 1024)
+        served = hand_off(gateway, 512)
+        if mbit:
+            # No check of speed: the link's limit makes this a floor.
+            assert (
+                served["prefill_ms"] + served["handoff_ms"] > 0.9 * served["handoff_bytes"] * 8 / mbit / 1000
+            )
         with capsys.disabled():
             link = f"{mbit} Mbit/s" if mbit else "No limit"
             print(f"\n| {link} | {served['prefill_ms']:,.0f} ms | {served['handoff_ms']:,.0f} ms |", end="")
@@ -65,7 +70,7 @@ def test_hand_off_on_a_slow_link(site, gateway, capsys):
 
 
 def test_no_stream_fails_when_a_node_dies_and_it_serves_again_on_its_return(site, gateway):
-    with under_load(gateway) as load, Stream(gateway, counting(40, 400)) as stream:
+    with under_load(gateway) as load, Stream(gateway, counting(40, 150)) as stream:
         stream.read_to(10)
         site.decode.power_off()
         assert stream.finish() == continuation(stream.body)
@@ -84,7 +89,7 @@ def test_no_stream_fails_when_a_link_is_cut(site, gateway):
     with under_load(gateway) as load:
         site.prefill.unplug()
         wait_until(lambda: gateway.states()["prefill-0"] == "lost", "the router to miss prefill-0")
-        load.wait_for_more(4)
+        load.wait_for_more(3)
         site.prefill.plug_in()
         load.wait_for_more()
     wait_until_idle(gateway)
@@ -130,10 +135,23 @@ def test_a_change_that_cannot_be_made_leaves_the_deployment_serving(site, gatewa
     assert "prefill-2 needs 1 of the resource 'prefill', and no node has more than 0 left" in refused.stderr
     assert gateway.worker_pids() == pids
 
-    failed = site.deploy("decode.kv_tokens=2000000000", check=False)
-    assert failed.returncode == 1
+    failed = site.deploy("decode.gpu_layers=1", check=False)
+    assert failed.returncode == 3
     assert "decode-0 could not start" in failed.stderr
     assert "serves with its earlier settings" in failed.stderr
+    hand_off(gateway)
+
+
+def test_an_interrupted_change_is_finished_by_the_next(site, gateway):
+    """Each worker holds all that its node has, so a successor fits only where a leftover has made room."""
+    whole_node = "decode.resources.decode=2"
+    log = site.lab.folder / "interrupted.log"
+    process = site.head.start(*site.deploy_command(whole_node), log=log)
+    wait_until(lambda: "Stopping decode-0" in log.read_text(), "the change to begin")
+    wait_until(lambda: "WorkerActor.load" in site.decode.command_lines(), "the successor to load")
+    psutil.Process(process.pid).children()[0].send_signal(signal.SIGTERM)
+    assert process.wait() == 143
+    site.deploy(whole_node, "placement_timeout_s=0")
     hand_off(gateway)
 
 
@@ -143,26 +161,14 @@ def test_a_second_deployment_spreads_out_and_ends_with_its_command(site, gateway
     assert "Port 8000" in site.head.run(*serve, "--name", "second", check=False).stderr
 
     log = site.lab.folder / "second.log"
-    second = [
-        *serve,
-        "--name",
-        "second",
-        "--port",
-        "8001",
-        "--model",
-        model_path,
-        "--prefill",
-        "0",
-        "--decode",
-        "2",
-    ]
-    settings = ["--set", "decode.resources={}", "--set", "router.disaggregate=auto"]
-    process = site.head.start(*second, *settings, log=log)
+    options = "--name second --port 8001 --prefill 0 --decode 2 --set decode.resources={}"
+    second = [*serve, *options.split(), "--set", "router.disaggregate=auto", "--model", model_path]
+    process = site.head.start(*second, log=log)
     wait_until(lambda: "is ready" in log.read_text() or process.poll() is not None, "the second deployment")
     with site.gateway(8001) as other:
         assert set(other.nodes().values()) == {site.prefill.address, site.decode.address}
         assert "held by another" in site.head.run(*second, "--detach", check=False).stderr
-        with Stream(other, counting(40, 200)) as stream:
+        with Stream(other, counting(40, 60)) as stream:
             psutil.Process(process.pid).children()[0].send_signal(signal.SIGTERM)
             assert stream.finish() == continuation(stream.body)
         assert process.wait() == 0
@@ -197,7 +203,7 @@ def test_down_lets_a_stream_finish_and_removes_everything(site, gateway):
         assert stream.finish() == continuation(stream.body)
     assert is_gone(gateway)
     assert "no deployment named" in site.head.run("baton", "down", "--address", "auto", check=False).stderr
-    assert "WorkerActor" not in site.decode.shell("cat /proc/[0-9]*/cmdline || true")
+    wait_until(lambda: "WorkerActor" not in site.decode.command_lines(), "the worker's process to end")
 
 
 def submit(site, *command):

@@ -35,7 +35,7 @@ def model_parameters(gpu_layers: int) -> llama_cpp.llama_model_params:
     parameters.n_gpu_layers = gpu_layers
     if not gpu_layers:
         # A GPU build would otherwise claim GPU memory all the same, and send large batches there.
-        parameters.devices = ctypes.addressof(_NO_DEVICES)
+        parameters.devices = ctypes.addressof(_NO_DEVICES)  # type: ignore[assignment]
     elif not llama_cpp.llama_supports_gpu_offload():
         raise ModelError(
             f"gpu_layers is {gpu_layers}, but the engine finds no GPU. Either it was built without GPU "

@@ -16,6 +16,11 @@ MISSES_UNTIL_GONE = 5
 """Ray restarts a router that dies, and should get the time to."""
 FIRST_RETRY_S = 2
 LAST_RETRY_S = 120
+FINAL_OUTCOMES = {
+    0: "The settings are applied.",
+    3: "The settings were rolled back. Another try would interrupt the service again, so change them.",
+}
+"""By the command's exit code."""
 
 
 def log(message: str) -> None:
@@ -34,12 +39,12 @@ def is_live(port: int) -> bool:
 
 
 def apply(command: list[str], settings: Path) -> bytes:
-    """Returns the settings that were applied. They are read first, so a change meanwhile is not missed."""
+    """Returns the settings that were tried. They are read first, so a change meanwhile is not missed."""
     retry_s = FIRST_RETRY_S
     while True:
         wanted = settings.read_bytes()
-        if subprocess.run(command).returncode == 0:
-            log("The settings are applied.")
+        if outcome := FINAL_OUTCOMES.get(subprocess.run(command).returncode):
+            log(outcome)
             return wanted
         log(f"Applying failed. The next try is in {retry_s} s, or when the settings change.")
         deadline = time.monotonic() + retry_s

@@ -44,7 +44,7 @@ def test_files_as_people_save_them(batch, encoding, mark, newline):
 )
 def test_a_bad_line_gets_an_error_row_and_the_others_run(batch, text, code, words):
     tally = batch.run(line("a"), text, line("b"))
-    assert batch.ids() == [None, "a", "b"]
+    assert batch.ids() == ["x" if "'x'" in words else None, "a", "b"]
     error = batch.rows()[0]["error"]
     assert (error["code"], error["line"]) == (code, 2)
     assert error["message"].startswith("Line 2") and words in error["message"]

@@ -63,11 +63,16 @@ def test_a_batch_that_was_refused_throughout_can_be_fixed(batch, gateway):
     assert batch.run(line("a")).succeeded == len(batch.rows()) == 1
 
 
+def test_lines_that_were_all_bad_can_be_fixed(batch):
+    batch.run(line("a", url="/v1/wrong"), line("b", url="/v1/wrong"))
+    assert batch.run(line("a"), line("b")).succeeded == len(batch.rows()) == 2
+
+
 def test_rows_of_the_first_format_are_still_understood(batch):
     batch.target.write_text(
         '{"id": "batch_req_v1_8ee1157cc9bdb0d36978970e7e82ab15", "custom_id": "a", '
         '"response": {"status_code": 200, "request_id": "cmpl-1", "body": {}}, "error": null}\n'
-        '{"id": "batch_req_v1_bd6e7d14db72f2c39dd0c871490c2fd5", "custom_id": null, '
+        '{"id": "batch_req_v1_a6593291ea4c9cb04e5081544236f157", "custom_id": null, '
         '"response": null, "error": {"code": "invalid_json", "message": "Line 2: No.", "line": 2}}\n'
     )
     assert batch.run(line("a", "caf\u00e9", max_tokens=2), "oops").from_earlier_runs == 2
