@@ -20,6 +20,11 @@ from cluster.shadowing import PACKAGE_ROOT
 
 __all__ = ["Answer", "Baton", "BatonError", "Message", "Parameters", "connect", "start"]
 
+_OWNER = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import cluster.owner; del sys.path[0]; cluster.owner.main()"
+)
+"""Runs this very copy of Baton, whatever else the child's path holds."""
+
 
 class Message(TypedDict):
     role: str
@@ -128,11 +133,9 @@ def start(
         "overrides": [f"{key}={_as_text(value)}" for key, value in (settings or {}).items()],
         "address": address,
     }
-    # The path is extended at its end, so that Baton is found even if only this process's path had it.
-    program = f"import sys; sys.path.append({str(PACKAGE_ROOT)!r}); from cluster.owner import main; main()"
     # In a session of its own, so that Ctrl-C during one call does not end the cluster.
     owner = subprocess.Popen(
-        [sys.executable, "-P", "-c", program],
+        [sys.executable, "-P", "-c", _OWNER, PACKAGE_ROOT],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
