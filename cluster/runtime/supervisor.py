@@ -198,6 +198,8 @@ def _worker_options(launch: WorkerLaunch) -> dict[str, Any]:
     return {
         "num_gpus": resources.pop("GPU", 0),
         "resources": resources,
+        # An actor that asks for nothing at all goes to a random node, whatever its soft affinity says.
+        "memory": 1,
         "scheduling_strategy": NodeAffinitySchedulingStrategy(
             launch.node_id, soft=True, _spill_on_unavailable=True
         ),
