@@ -32,13 +32,17 @@ class Deployment:
     context_tokens: int
     workers: Mapping[str, PlannedWorker]
     """By worker id."""
+    chat_template: str | None
+    """The text of the file that the settings name."""
 
     @property
     def engine(self) -> EngineSettings:
         return self.settings.engine.model_copy(update={"context_tokens": self.context_tokens})
 
 
-def plan_deployment(settings: Settings, model: ModelInfo, model_name: str) -> Deployment:
+def plan_deployment(
+    settings: Settings, model: ModelInfo, model_name: str, chat_template: str | None = None
+) -> Deployment:
     pools = _make_slots_private(settings.pools) if settings.engine.deterministic else settings.pools
     context_tokens = _context_tokens(settings.engine, pools, model)
     workers: dict[str, PlannedWorker] = {}
@@ -50,7 +54,7 @@ def plan_deployment(settings: Settings, model: ModelInfo, model_name: str) -> De
             raise SettingsError(f"{role}: {error}") from None
         planned = PlannedWorker(role, worker, pool.demand)
         workers |= {f"{role}-{index}": planned for index in range(pool.replicas)}
-    return Deployment(settings, model, model_name, context_tokens, workers)
+    return Deployment(settings, model, model_name, context_tokens, workers, chat_template)
 
 
 def share_cores(workers: Mapping[str, PlannedWorker], cores: int, address: str) -> dict[str, int]:

@@ -45,6 +45,8 @@ class Common:
 class RouterLaunch:
     common: Common
     model_name: str
+    served_model_name: str | None
+    chat_template: str | None
     router: RouterSettings
     gateway: GatewaySettings
     http_host: str
@@ -77,6 +79,8 @@ def plan_launches(
         ROUTER: RouterLaunch(
             common,
             deployment.model_name,
+            settings.served_model_name,
+            deployment.chat_template,
             settings.router,
             settings.gateway,
             settings.host,

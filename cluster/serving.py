@@ -14,6 +14,7 @@ from cluster.models import hub_id, model_name, pull
 from cluster.ports import http_url, reserve_port
 from cluster.runtime.local import local_ray
 from cluster.runtime.remote import remote_ray
+from cluster.settings.chat_template import read_chat_template
 from cluster.settings.schema import Settings
 from cluster.target import Target
 from router.gateway.settings import check_exposure
@@ -100,8 +101,9 @@ def _on_shared_ray(settings: Settings, target: Target) -> Iterator[RunningCluste
 
 
 def _plan(settings: Settings) -> Deployment:
+    chat_template = read_chat_template(Path(settings.chat_template)) if settings.chat_template else None
     model = inspect_model(pull(settings.model).absolute())
-    deployment = plan_deployment(settings, model, model_name(settings.model))
+    deployment = plan_deployment(settings, model, model_name(settings.model), chat_template)
     logger.info("Starting %s with a context of %d tokens.", deployment.model_name, deployment.context_tokens)
     return deployment
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from workers.request import Record
+from workers.request import Record, Scores
 
 
 class Outcome(StrEnum):
@@ -45,7 +45,7 @@ class Ended:
 class Listener(Protocol):
     """Hears one request. Both calls are on the router's hot path and must not block."""
 
-    def on_token(self, token: int) -> None:
+    def on_token(self, token: int, scores: Scores | None) -> None:
         """Each output token, once and in order, an end-of-text token included. May call `Backend.end`."""
 
     def on_end(self, ended: Ended) -> None:
@@ -88,7 +88,8 @@ class UnknownWorkerError(DrainError):
 
 
 class Backend(Protocol):
-    def submit(self, record: Record, listener: Listener) -> None: ...
+    def submit(self, record: Record, listener: Listener, leader_id: str | None = None) -> None:
+        """`leader_id` names an accepted request with the same prompt, whose KV this one is to share."""
 
     def end(self, request_id: str, outcome: Outcome) -> None:
         """End a request early and free what it holds. `on_end` is called within. Idempotent."""

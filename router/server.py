@@ -13,6 +13,7 @@ import uvloop
 
 from router.backend import ClusterStatus
 from router.gateway.app import create_app
+from router.gateway.model import Model
 from router.gateway.server import server_config
 from router.gateway.settings import GatewaySettings
 from router.gateway.vocabulary import Vocabulary
@@ -35,6 +36,7 @@ _FLUSH_S = 2.0
 class RouterSpec:
     model: ModelInfo
     model_name: str
+    """What the model was asked for by: a hub id, or the name of its file."""
     context_tokens: int
     router: RouterSettings
     gateway: GatewaySettings
@@ -44,6 +46,8 @@ class RouterSpec:
     host: str = "127.0.0.1"
     """Where the workers reach it."""
     ports: range | None = None
+    served_model_name: str | None = None
+    chat_template: str | None = None
 
 
 class RouterServer:
@@ -59,7 +63,15 @@ class RouterServer:
         self._loop = uvloop.new_event_loop()
         self._service = RouterService(control, spec.router, spec.model.fingerprint, runtime, self._loop)
         vocabulary = vocabulary or llama_vocabulary.Vocabulary(spec.model.path)
-        app = create_app(self._service, vocabulary, spec.model_name, spec.context_tokens, spec.gateway)
+        model = Model(
+            vocabulary,
+            spec.context_tokens,
+            spec.gateway,
+            name=spec.served_model_name or spec.model_name,
+            root=spec.model_name,
+            chat_template=spec.chat_template,
+        )
+        app = create_app(self._service, model, spec.gateway)
         self._http = uvicorn.Server(server_config(app, spec.gateway))
         codec.prepare()
         # What exists now lives for ever, and a full collection over it would pause every stream.

@@ -13,7 +13,7 @@ from router.core.core import TICK_INTERVAL_S, RouterCore
 from router.core.membership import PING_INTERVAL_S
 from router.metrics import Metrics
 from router.settings import RouterSettings
-from workers.request import Record
+from workers.request import Record, Scores
 from workers.wire import messages as wire
 from workers.wire.codec import WireError, decode, encode
 from workers.wire.identity import heartbeat_identity, incarnation_of
@@ -84,9 +84,9 @@ class RouterService:
 
     # Backend
 
-    def submit(self, record: Record, listener: Listener) -> None:
+    def submit(self, record: Record, listener: Listener, leader_id: str | None = None) -> None:
         self._listeners[record.request_id] = listener
-        self.core.submit(record, time.monotonic())
+        self.core.submit(record, time.monotonic(), leader_id)
         self._has_requests.set()
 
     def end(self, request_id: str, outcome: Outcome) -> None:
@@ -134,9 +134,9 @@ class RouterService:
         # ZeroMQ's descriptor is edge-triggered, and a send may have consumed the edge.
         self._schedule_read()
 
-    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool) -> None:
+    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool, scores: Scores | None) -> None:
         self._metrics.token(wait_s, is_first)
-        self._listeners[request_id].on_token(token)
+        self._listeners[request_id].on_token(token, scores)
 
     def conclude(self, ended: Ended, prompt_tokens: int) -> None:
         self._metrics.ended(ended, prompt_tokens)

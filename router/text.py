@@ -8,22 +8,35 @@ from collections.abc import Iterable, Sequence
 class TextAssembler:
     """Turns one answer's tokens into pieces of text that never have to be taken back."""
 
-    __slots__ = ("_held", "_min_tokens", "_partial", "_stops", "_token_bytes", "stopped", "tokens")
+    __slots__ = ("_held", "_min_tokens", "_mute", "_partial", "_stops", "_token_bytes", "stopped", "tokens")
 
-    def __init__(self, token_bytes: Sequence[bytes], stops: Iterable[str] = (), min_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        token_bytes: Sequence[bytes],
+        stops: Iterable[str] = (),
+        min_tokens: int = 0,
+        stop_tokens: Iterable[int] = (),
+    ) -> None:
         """A stop string counts only when it is completed by a token after the first `min_tokens`."""
         self._token_bytes = token_bytes
         self._stops = sorted(stops)
         self._min_tokens = min_tokens
+        self._mute = frozenset(stop_tokens)
         self._partial = b""
         self._held = ""
         self.tokens = 0
         self.stopped = False
         """A stop string has come, and the text ends before it. Push no more tokens."""
 
+    @property
+    def held_length(self) -> int:
+        return len(self._held)
+
     def push(self, token: int) -> str:
         """The text that this token settles, which may be none."""
         self.tokens += 1
+        if token in self._mute:
+            return ""
         data = self._partial + self._token_bytes[token]
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]

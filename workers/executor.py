@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from workers.engine.interface import Chunk, Engine, EngineError
-from workers.sampling import sample
+from workers.engine.interface import Chunk, Engine, EngineError, Logits
+from workers.grammars import Grammars
+from workers.request import Scores
+from workers.sampling import log_probabilities, sample, score
 from workers.scheduling.batching import Work
 from workers.scheduling.job import Job
 from workers.scheduling.memory_ops import MemoryOp, Park, Restore, Share, Trim
@@ -12,6 +14,7 @@ from workers.scheduling.memory_ops import MemoryOp, Park, Restore, Share, Trim
 class Executor:
     def __init__(self, engine: Engine, clock: Callable[[], float]) -> None:
         self.engine = engine
+        self.grammars = Grammars(engine)
         self._clock = clock
 
     def apply(self, ops: Iterable[MemoryOp]) -> None:
@@ -31,24 +34,49 @@ class Executor:
 
     def run(self, work: list[Work]) -> tuple[list[tuple[Job, int]], float]:
         """A token for each job whose chunk reaches its end, and the seconds spent in the engine."""
-        chunks, finishing = [], []
+        chunks, finishing, sampled = [], [], []
+        engine_s = 0.0
         for job, start, length, _ in work:
             self.check(job)
             is_last = length == job.remaining
             is_prompt = start < len(job.record.prompt)
-            chunks.append(
-                Chunk(job.sequence_id, start, job.tokens[start : start + length], is_prompt, is_last)
-            )
+            chunk = Chunk(job.sequence_id, start, job.tokens[start : start + length], is_prompt, is_last)
+            if (top := job.record.sampling.prompt_top_logprobs) is not None:
+                started_s = self._clock()
+                sampled += self._score_prompt(job, chunk, top)
+                engine_s += self._clock() - started_s
+                continue
+            chunks.append(chunk)
             if is_last:
                 finishing.append(job)
-        started_s = self._clock()
-        rows = self.engine.forward(chunks)
-        engine_s = self._clock() - started_s
-        end_tokens = self.engine.end_tokens
-        return [
-            (job, sample(logits, job.record.sampling, job.tokens, len(job.record.prompt), end_tokens))
-            for job, logits in zip(finishing, rows, strict=True)
-        ], engine_s
+        if chunks:
+            started_s = self._clock()
+            rows = self.engine.forward(chunks)
+            engine_s += self._clock() - started_s
+            sampled += [(job, self._choose(job, logits)) for job, logits in zip(finishing, rows, strict=True)]
+        return sampled, engine_s
+
+    def _score_prompt(self, job: Job, chunk: Chunk, top: int) -> list[tuple[Job, int]]:
+        # After a pause, positions may be computed a second time.
+        del job.prompt_scores[chunk.start :]
+        sampled = []
+        for following, logits in enumerate(self.engine.forward_each(chunk), chunk.start + 1):
+            if following < len(job.tokens):
+                job.prompt_scores.append(score(log_probabilities(logits), job.tokens[following], top))
+            else:
+                sampled.append((job, self._choose(job, logits)))
+        return sampled
+
+    def _choose(self, job: Job, logits: Logits) -> int:
+        sampling = job.record.sampling
+        logprobs = None if sampling.top_logprobs is None else log_probabilities(logits)
+        if sampling.grammar:
+            self.grammars.restrict(job, logits)
+        token = sample(logits, sampling, job.tokens, job.prompt_length, self.engine.end_tokens)
+        if logprobs is not None or job.prompt_scores:
+            own = None if logprobs is None else score(logprobs, token, sampling.top_logprobs or 0)
+            job.scores[job.generated] = Scores(own, tuple(job.prompt_scores))
+        return token
 
     def check(self, job: Job) -> None:
         """Going on with a wrong ledger would give fluent nonsense, so a disagreement is fatal."""

@@ -115,9 +115,10 @@ class Sender:
             job.enter(Stage.HANDING_OFF)
         payload = self._engine.export_range(job.sequence_id, start, end) if end > start else b""
         tokens = tuple(job.tokens[transfer.sent_tokens :])
-        header = KvRange(
-            transfer.destination.key, self._engine.fingerprint, start, end, tokens, transfer.is_complete, 0
-        )
+        positions = range(job.generated - len(tokens), job.generated)
+        scores = tuple(map(job.scores.get, positions)) if job.scores else ()
+        key, fingerprint = transfer.destination.key, self._engine.fingerprint
+        header = KvRange(key, fingerprint, start, end, tokens, transfer.is_complete, 0, scores)
         header = replace(header, digest=digest(header, payload))
         self._send(transfer.destination.endpoint, header, payload)
         transfer.sent_cells, transfer.sent_tokens = end, len(job.tokens)
@@ -144,6 +145,7 @@ def import_range(
     start, end = header.start, header.end
     if end > start and not executor.engine.import_range(job.sequence_id, start, end, payload):
         return "the engine refused the KV"
+    job.scores |= {at: scores for at, scores in enumerate(header.scores, job.generated) if scores}
     job.tokens.extend(header.tokens)
     scheduler.ledger.advance(job, end - start)
     executor.check(job)

@@ -14,6 +14,7 @@ import zmq
 
 from workers.engine.calibration import calibrate
 from workers.engine.interface import Bytes, Engine
+from workers.gate import GrammarGate
 from workers.links import PeerLinks, RouterLink
 from workers.model import ModelInfo
 from workers.scheduling.costs import StepCosts
@@ -71,6 +72,7 @@ class WorkerProcess:
         self._network = Network(spec.keys, ports=spec.ports)
         self._peers = PeerLinks(self._network, spec.host)
         self._worker = Worker(engine, spec.settings, costs, self, time.monotonic)
+        self._gate = GrammarGate(self._worker.grammars)
         self._watchdog = Watchdog(spec.settings.watchdog_s, lambda: self._worker.expected_step_s, _exit_hung)
         self._profile = self._worker.profile(
             spec.worker_id, spec.role, spec.node, os.getpid(), self._peers.endpoint, spec.model.fingerprint
@@ -91,6 +93,7 @@ class WorkerProcess:
             finally:
                 self._watchdog.rest()
                 self._router.close()
+                self._gate.clear()
             if reason != last_reason:
                 _log.warning(
                     "Dropping %d requests to join the router anew: %s", len(self._worker.jobs), reason
@@ -112,6 +115,9 @@ class WorkerProcess:
             for command in self._router.receive():
                 if isinstance(command, wire.Dismiss):
                     return command.reason
+                if not self._gate.holds(command):
+                    worker.handle(command)
+            for command in self._gate.release():
                 worker.handle(command)
             for acknowledged in peers.receive_acknowledgements():
                 worker.receive_acknowledgement(acknowledged)
@@ -128,6 +134,7 @@ class WorkerProcess:
         poller = zmq.Poller()
         for socket in (self._router.socket, self._router.monitor, *self._peers.sockets()):
             poller.register(socket, zmq.POLLIN)
+        poller.register(self._gate, zmq.POLLIN)
         poller.poll(timeout_ms)
 
 

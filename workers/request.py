@@ -9,6 +9,8 @@ from typing import NamedTuple
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    FAILED = "failed"
+    """Its grammar outgrew the matcher's limits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,28 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_tokens: int = 0
     ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    grammar: str | None = None
+    """For llguidance. The output matches it."""
+    top_logprobs: int | None = None
+    """Score each output token, and this many of the likeliest beside it."""
+    prompt_top_logprobs: int | None = None
+    """The same for the prompt. Only with `max_tokens=1`, because these scores do not travel with KV."""
+
+
+class Score(NamedTuple):
+    """Log-probabilities as the model gives them, before biases, penalties, temperature and grammar."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+class Scores(NamedTuple):
+    """What comes with a token, if it was asked for."""
+
+    own: Score | None
+    prompt: tuple[Score, ...] = ()
+    """Of each prompt token but the first."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,24 +8,26 @@ import xxhash
 from numpy.typing import NDArray
 
 from workers.engine.interface import Logits
-from workers.request import Sampling
+from workers.request import Sampling, Score
 
 _GREEDY_BELOW = 1e-5
 _DRAW_BLOCK = 256
+_LEAST_LOGPROB = -9999.0
 _LARGEST = float(np.finfo(np.float32).max) / 2
 
 
 def sample(
     logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int, end_tokens: Set[int]
 ) -> int:
-    """The token that follows `tokens`. Overwrites `logits`."""
+    """The token that follows `tokens`. Overwrites `logits`, in which a grammar may have ruled tokens out."""
     position = len(tokens) - prompt_length
     for token, bias in sampling.logit_bias:
         logits[token] += bias
     _penalize(logits, sampling, tokens, prompt_length)
     if sampling.ignore_eos or position < sampling.min_tokens:
-        for token in end_tokens:
-            logits[token] = -np.inf
+        _put_off_ending(
+            logits, [*end_tokens, *(sampling.stop_token_ids if position < sampling.min_tokens else ())]
+        )
     if sampling.temperature < _GREEDY_BELOW:
         return int(logits.argmax())
 
@@ -40,6 +42,32 @@ def sample(
     return int(candidates[_pick(weights[candidates], draw)])
 
 
+def log_probabilities(logits: Logits) -> Logits:
+    """A new array. What JSON cannot write, minus infinity, becomes the value that OpenAI gives for it."""
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return np.fmax(shifted, _LEAST_LOGPROB, out=shifted)
+
+
+def score(logprobs: Logits, token: int, top: int) -> Score:
+    top = min(top, len(logprobs))
+    if top <= 1:
+        best = [int(logprobs.argmax())] * top
+    else:
+        best = sorted(
+            np.argpartition(logprobs, -top)[-top:].tolist(), key=lambda each: (-logprobs[each], each)
+        )
+    return Score(float(logprobs[token]), tuple((each, float(logprobs[each])) for each in best))
+
+
+def _put_off_ending(logits: Logits, endings: list[int]) -> None:
+    """Unless nothing else is left, as when a grammar is complete."""
+    kept = logits[endings]
+    logits[endings] = -np.inf
+    if logits.max() == -np.inf:
+        logits[endings] = kept
+
+
 def _draw(seed: int, position: int) -> float:
     """Uniform in [0, 1)."""
     # The seed is hashed as data. As xxh3's own seed it is only xored in, and some seeds would share draws.
@@ -51,7 +79,8 @@ def _penalize(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_
         seen = np.asarray(tokens)
         values = logits[seen].astype(np.float64)
         with np.errstate(over="ignore"):
-            logits[seen] = np.where(values > 0, values / penalty, values * penalty).clip(-_LARGEST, _LARGEST)
+            penalized = np.where(values > 0, values / penalty, values * penalty).clip(-_LARGEST, _LARGEST)
+        logits[seen] = np.where(values == -np.inf, values, penalized)
     if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
         seen, counts = np.unique(tokens[prompt_length:], return_counts=True)
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts

@@ -8,7 +8,7 @@ from typing import Protocol
 from workers.engine.interface import Bytes, Engine
 from workers.executor import Executor
 from workers.handoff import Sender, import_range
-from workers.request import Key
+from workers.request import FinishReason, Key
 from workers.scheduling.costs import StepCosts
 from workers.scheduling.job import Job, Stage
 from workers.scheduling.scheduler import Plan, Scheduler, Verdict
@@ -51,6 +51,7 @@ class Worker:
         self.expected_step_s = 0.0
         """How long the step under way should take."""
         self._executor = Executor(engine, clock)
+        self.grammars = self._executor.grammars
         self._status = StatusLines(settings.log_interval_steps, engine.layout.cells, clock())
         self._outbox = outbox
         self._clock = clock
@@ -103,7 +104,7 @@ class Worker:
             return wire.KvAcknowledged(header.key, header.digest, error)
         # The sender reports these too, but its report may be late, and the router must never see a hole.
         for position, token in enumerate(header.tokens, job.generated - len(header.tokens)):
-            self._tokens.append(wire.Token(*job.key, position, token, None))
+            self._tokens.append(wire.Token(*job.key, position, token, None, job.scores.get(position)))
         self._reservations[job].received_bytes += len(payload)
         if header.is_last:
             self._events.append(wire.Arrived(job.key, self._reservations.pop(job).received_bytes))
@@ -196,7 +197,10 @@ class Worker:
                 self._prompt_tokens_computed += max(0, min(length, len(job.record.prompt) - start))
                 self._events.append(wire.Progressed(job.key, start + length))
         for job, token in sampled:
-            self._tokens.append(wire.Token(*job.key, job.generated - 1, token, job.finish_reason))
+            position, reason = job.generated - 1, job.finish_reason
+            if reason and self.grammars.has_failed(job):
+                reason = FinishReason.FAILED
+            self._tokens.append(wire.Token(*job.key, position, token, reason, job.scores.get(position)))
             if job.finish_reason:
                 self._end(job)
         decode_tokens = sum(work.is_decode for work in plan.work)
@@ -210,6 +214,7 @@ class Worker:
         verdict = self.scheduler.submit(job)
         if is_accepted := verdict in (Verdict.SEATED, Verdict.QUEUED):
             self.jobs[job.key] = job
+            self.grammars.attach(job)
         if verdict is not Verdict.SEATED:
             self._events.append(wire.Submitted(job.key, verdict, self.scheduler.queue.awaits_prefix(job)))
         self._take_notices()
@@ -253,6 +258,7 @@ class Worker:
     def _end(self, job: Job) -> None:
         self.scheduler.end(job)
         self.sender.forget(job)
+        self.grammars.detach(job)
         self._reservations.pop(job, None)
         del self.jobs[job.key]
         self._is_report_due = True

@@ -139,6 +139,8 @@ class RouterActor(_Actor[RouterLaunch]):
         spec = RouterSpec(
             model=common.model,
             model_name=launch.model_name,
+            served_model_name=launch.served_model_name,
+            chat_template=launch.chat_template,
             context_tokens=common.engine.context_tokens,
             router=launch.router,
             gateway=launch.gateway,

@@ -4,7 +4,6 @@ It walks YAML's node tree, where keys still have their lines and duplicates, and
 `1:30` are still text and not YAML 1.1's false, 8 and 90.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,17 +13,13 @@ import yaml
 from cluster.errors import SettingsError
 from cluster.settings.assignment import Assignment, Value, check_key
 from cluster.settings.schema import MAPPINGS, SECTIONS
+from cluster.settings.text_file import read_text_file
 
 FORMAT_VERSION = "1"
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "timestamp")}
-_ENCODINGS = [
-    # UTF-32's little-endian mark begins with UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-]
 
 
 def read_config_file(path: Path) -> list[Assignment]:
@@ -36,18 +31,7 @@ def read_config_file(path: Path) -> list[Assignment]:
 
 
 def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SettingsError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise SettingsError(f"{path} is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
+    text = read_text_file(path)
     # Text pasted from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?:^|(?<=[:-]))[ \xa0]+", lambda gap: " " * len(gap[0]), text, flags=re.MULTILINE)
     # YAML allows tabs at the end of a line, and PyYAML does not.

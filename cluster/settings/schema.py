@@ -68,6 +68,10 @@ class Settings(BaseSettings):
 
     model: str = Field(DEFAULT_MODEL, min_length=1)
     """A GGUF file, a hub GGUF repository such as `owner/repo:Q4_K_M`, or a safetensors checkpoint."""
+    served_model_name: str | None = Field(None, min_length=1)
+    """The name that clients give as `model`. Default: the hub id, or the name of the file or folder."""
+    chat_template: str | None = Field(None, min_length=1)
+    """A Jinja file to use in place of the model's chat template."""
     host: str = Field("127.0.0.1", min_length=1)
     """The address that the HTTP server listens on."""
     port: int = Field(8000, ge=0, le=65535)

@@ -8,7 +8,7 @@ from router.core.lifecycle import Lifecycle
 from router.core.membership import PING_INTERVAL_S, Membership
 from router.core.overload import is_overloaded
 from router.core.request import Request
-from router.core.routing import Always, Auto, Candidates, RoutingPolicy, best_for_decode
+from router.core.routing import Always, Auto, Candidates, Route, RoutingPolicy, best_for_decode
 from router.core.view import State, WorkerView
 from router.settings import Disaggregate, RouterSettings
 from workers.request import Record
@@ -37,13 +37,17 @@ class RouterCore:
         self._is_overloaded = False
         self._is_closed = False
 
-    def submit(self, record: Record, now: float) -> None:
+    def submit(self, record: Record, now: float, leader_id: str | None = None) -> None:
         request = self._lifecycle.admit(record, now)
-        if reason := self._unavailability(now):
+        # It belongs to an answer that has begun, so it is never turned away.
+        request.was_seated = leader_id is not None
+        if leader_id is None and (reason := self._unavailability(now)):
             self._lifecycle.end(request, Outcome.UNAVAILABLE, now, reason)
             return
         if self._is_auto and not self._is_overloaded:
             self._update_mode(now)
+        if leader_id in self.requests:
+            self._place_beside(request, self.requests[leader_id], now)
         self._place_queued(now)
         if request.holder is None:
             self._lifecycle.wait_or_refuse(request, now)
@@ -137,6 +141,15 @@ class RouterCore:
         if self._is_overloaded:
             self._port.send(incarnation, wire.SetOverloaded(True))
         self._place_queued(now)
+
+    def _place_beside(self, request: Request, leader: Request, now: float) -> None:
+        """Where the prompt's KV is already, so that it is neither computed nor sent again."""
+        if leader.holder and leader.target is None:
+            worker = leader.holder.worker
+            can_share = worker.state is State.READY and worker.profile.caches_prefixes
+            if can_share and worker.has_room(request, may_queue=True):
+                self._queue.discard(request)
+                self._dispatcher.place(request, Route(worker, worker), now)
 
     def _place_queued(self, now: float) -> None:
         while request := self._queue.first():

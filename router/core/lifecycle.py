@@ -16,6 +16,7 @@ from workers.wire import messages as wire
 
 _SPARE_SILENCES = 3
 """A silent worker is seldom a request's doing, so it gets this many more retries. A slow crash is silent."""
+_TOO_COMPLEX = "the schema or pattern became too complex to follow"
 
 
 def _may_have_crashed_worker(placement: Placement) -> bool:
@@ -118,7 +119,7 @@ class Lifecycle:
 
     def take_tokens(self, worker: WorkerView, tokens: tuple[wire.Token, ...], now: float) -> None:
         placements = worker.placements
-        for request_id, attempt, position, token, finish_reason in tokens:
+        for request_id, attempt, position, token, finish_reason, scores in tokens:
             placement = placements.get((request_id, attempt))  # type: ignore[call-overload]
             if placement is None:
                 continue
@@ -138,9 +139,10 @@ class Lifecycle:
             request.last_token_s = now
             if finish_reason:
                 self._dispatcher.close(placement, has_ended=True)
-            self._port.emit(request_id, token, wait_s, not position)
+            self._port.emit(request_id, token, wait_s, not position, scores)
             if finish_reason:
-                self.end(request, Outcome(finish_reason), now)
+                outcome = Outcome(finish_reason)
+                self.end(request, outcome, now, _TOO_COMPLEX if outcome is Outcome.FAILED else "")
 
     def take_event(self, placement: Placement, event: wire.Event, now: float) -> None:
         request, placement.is_answered = placement.request, True

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from router.backend import Ended
-from workers.request import Rank
+from workers.request import Rank, Scores
 from workers.wire.messages import Command, Dismiss, Ping
 
 
@@ -65,7 +65,7 @@ class Port(Protocol):
     def send(self, incarnation: bytes, message: Command | Dismiss | Ping) -> None:
         """Must not call back into the core."""
 
-    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool) -> None:
+    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool, scores: Scores | None) -> None:
         """`wait_s` is the time since arrival, or since the last token. May end the request."""
 
     def conclude(self, ended: Ended, prompt_tokens: int) -> None: ...

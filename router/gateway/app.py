@@ -5,15 +5,20 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from router.backend import Backend
 from router.gateway.access import Access
 from router.gateway.cluster_routes import cluster_routes
 from router.gateway.errors import ApiError, ErrorResponse
-from router.gateway.openai_routes import body_schemas, openai_routes
+from router.gateway.model import Model
+from router.gateway.openai_routes import openai_routes
+from router.gateway.openapi import body_schemas
+from router.gateway.request_ids import HEADER, RequestIds
 from router.gateway.settings import GatewaySettings
-from router.gateway.vocabulary import Vocabulary
+from router.gateway.tokenizer_routes import tokenizer_routes
 
 
 class _Gateway(FastAPI):
@@ -23,10 +28,8 @@ class _Gateway(FastAPI):
         return schema
 
 
-def create_app(
-    backend: Backend, vocabulary: Vocabulary, model_name: str, context_tokens: int, settings: GatewaySettings
-) -> FastAPI:
-    """`context_tokens` bounds prompt and answer together. Serve the result with `server.server_config`."""
+def create_app(backend: Backend, model: Model, settings: GatewaySettings) -> ASGIApp:
+    """Serve the result with `server.server_config`."""
     app = _Gateway(
         title="Baton",
         version="1",
@@ -42,12 +45,16 @@ def create_app(
         ),
     )
     access = Access(settings)
-    app.include_router(
-        openai_routes(backend, vocabulary, model_name, context_tokens, settings),
-        dependencies=[Depends(access.client)],
-    )
+    for routes in (openai_routes(backend, model, settings), tokenizer_routes(model)):
+        app.include_router(routes, dependencies=[Depends(access.client)])
     app.include_router(cluster_routes(backend, access))
-    return app
+    # Both stand outside FastAPI's own middleware, so that a 500 has their headers too.
+    return RequestIds(_open_to(settings.cors_origins, app) if settings.cors_origins else app)
+
+
+def _open_to(origins: tuple[str, ...], app: ASGIApp) -> ASGIApp:
+    exposed = [HEADER.decode(), "retry-after", "x-should-retry"]
+    return CORSMiddleware(app, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=exposed)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -1,126 +1,119 @@
-"""From a request's body to a `Record` that the engine can trust. No I/O, and safe on any thread."""
+"""From a request's body to `Record`s that the engine can trust. No I/O, and safe on any thread."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from router.gateway.body import parse_object
-from router.gateway.errors import ApiError, invalid, unknown_model, unsupported
-from router.gateway.schema import ChatBody, CompletionBody, GenerationBody, Message, StreamOptions
+from router.gateway.chat import ChatFormat
+from router.gateway.chat_schema import ChatBody
+from router.gateway.errors import invalid, unknown_model
+from router.gateway.generation import Generation, Prompt
+from router.gateway.grammars import Grammar
+from router.gateway.prompts import Prompts
+from router.gateway.schema import CompletionBody, GenerationBody
 from router.gateway.settings import GatewaySettings
-from router.gateway.template import ChatTemplate
-from router.gateway.vocabulary import Vocabulary
+from router.gateway.structure import answer_grammar
 from workers.request import Record, Sampling, Urgency
 
 COMPLETION_DEFAULT_TOKENS = 16
-JSON_VALUES_BEYOND_PROMPT = 100_000
+JSON_VALUES_BEYOND_PROMPT = 300_000
+MAX_PROMPT_SCORES = 262_144
+"""They cross the wire as one message, and are written out in one go."""
 _PRIORITIES = {"high": -1, "normal": 0, "low": 1}
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow, and would pick the same token."""
-_CONTROL_TOKEN_CHARS = 64
-"""More than any control token's spelling, which `token_bytes` does not show."""
-
-
-@dataclass(frozen=True, slots=True)
-class Generation:
-    """A valid request: the router's part, and how to answer it."""
-
-    record: Record
-    stops: tuple[str, ...]
-    stream: StreamOptions | None
 
 
 class Intake:
-    """Both entry points raise `ApiError` for a request that cannot be served."""
+    """Raises `ApiError` for a request that cannot be served. `serial` makes the answer's id."""
 
     def __init__(
-        self, vocabulary: Vocabulary, model_name: str, context_tokens: int, settings: GatewaySettings
+        self, prompts: Prompts, chat: ChatFormat, model_name: str, settings: GatewaySettings
     ) -> None:
-        self._vocabulary = vocabulary
-        self._vocabulary_size = len(vocabulary.token_bytes)
-        self._template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
+        self._prompts = prompts
+        self._chat = chat
         self._model_name = model_name
-        self._context_tokens = context_tokens
-        self._max_prompt_chars = context_tokens * max(_CONTROL_TOKEN_CHARS, *map(len, vocabulary.token_bytes))
         self._settings = settings
 
-    def chat(self, data: bytes) -> Generation:
-        fields = self._fields(data)
+    def chat(self, data: bytes, serial: str) -> Generation:
+        body = ChatBody.parse(self.fields(data))
+        self._check_choices(body, prompts=1)
+        if body.top_logprobs and not body.logprobs:
+            raise invalid("top_logprobs", "it needs logprobs to be true.")
+        plan = self._chat.plan(body)
+        tokens = self._prompts.read(plan.text, "messages", self._chat.tokenize)
+        max_tokens = self._max_tokens(body, len(tokens), self._prompts.context_tokens)
+        sampling = self._sampling(
+            body, max_tokens, plan.grammar, body.top_logprobs if body.logprobs else None
+        )
+        answer_id = f"chatcmpl-{serial}"
+        prompt = Prompt(_records(answer_id, 0, tokens, sampling, body))
+        stream = body.stream_options if body.stream else None
+        return Generation(
+            answer_id, (prompt,), self._stops(body), stream, plan.grammar, plan.new_parser, True
+        )
+
+    def completion(self, data: bytes, serial: str) -> Generation:
+        body = CompletionBody.parse(self.fields(data))
+        self._check_choices(body, len(body.prompts()))
+        wants_tokens = body.max_completion_tokens is not None or body.max_tokens != 0
+        if not (wants_tokens or body.echo):
+            raise invalid("max_tokens", "zero needs echo to be true.")
+        answer_id, grammar = f"cmpl-{serial}", answer_grammar(body)
+        tokenize = self._prompts.tokenizer(add_special_tokens=body.add_special_tokens)
+        prompts = []
+        for index, given in enumerate(body.prompts()):
+            tokens = self._prompts.read(given, "prompt", tokenize)
+            max_tokens = self._max_tokens(body, len(tokens), COMPLETION_DEFAULT_TOKENS if wants_tokens else 1)
+            sampling = self._sampling(body, max_tokens, grammar, body.logprobs)
+            prompt = Prompt(_records(answer_id, index * body.n, tokens, sampling, body))
+            if body.echo:
+                echo = given if isinstance(given, str) else self._prompts.text_of(tokens)
+                prompt = _scored(replace(prompt, echo=echo), body.logprobs)
+            prompts.append(prompt)
+        if body.echo and body.logprobs is not None:
+            _check_prompt_scores(body.n * sum(len(prompt.tokens) for prompt in prompts) * (body.logprobs + 1))
+        stream = body.stream_options if body.stream else None
+        return Generation(answer_id, tuple(prompts), self._stops(body), stream, grammar, None, wants_tokens)
+
+    def fields(self, data: bytes) -> dict[str, Any]:
+        max_values = self._prompts.context_tokens + JSON_VALUES_BEYOND_PROMPT
+        fields = parse_object(data, self._settings.max_json_depth, max_values)
         messages, limit = fields.get("messages"), self._settings.max_messages
         if isinstance(messages, list) and len(messages) > limit:
             raise invalid("messages", f"more than {limit} of them (gateway.max_messages).", "limit_exceeded")
-        body = ChatBody.parse(fields)
-        self._check_model(body)
-        text = self._template.render([_turn(message, index) for index, message in enumerate(body.messages)])
-        return self._generation("chatcmpl", body, self._prompt(text, "messages"), self._context_tokens)
+        if isinstance(model := fields.get("model"), str) and model not in ("", self._model_name):
+            raise unknown_model(model, self._model_name)
+        return fields
 
-    def completion(self, data: bytes) -> Generation:
-        body = CompletionBody.parse(self._fields(data))
-        self._check_model(body)
-        prompt, *others = body.prompts()
-        if others:
-            raise unsupported("prompt", "several prompts in one request are not supported.")
-        return self._generation("cmpl", body, self._prompt(prompt, "prompt"), COMPLETION_DEFAULT_TOKENS)
-
-    def _fields(self, data: bytes) -> dict[str, Any]:
-        return parse_object(
-            data, self._settings.max_json_depth, self._context_tokens + JSON_VALUES_BEYOND_PROMPT
-        )
-
-    def _check_model(self, body: GenerationBody) -> None:
-        if body.model not in ("", self._model_name):
-            raise unknown_model(body.model, self._model_name)
-
-    def _prompt(self, prompt: str | list[int], param: str) -> Sequence[int]:
-        if isinstance(prompt, str):
-            if len(prompt) > self._max_prompt_chars:
-                raise self._too_long(param, f"the prompt has {len(prompt)} characters")
-            # An empty text would still get a BOS token.
-            prompt = self._vocabulary.tokenize(prompt) if prompt else []
-        if not prompt:
-            raise invalid(param, "the prompt is empty.")
-        if len(prompt) >= self._context_tokens:
-            raise self._too_long(
-                param, f"the prompt has {len(prompt)} tokens and leaves no room for an answer"
-            )
-        if max(prompt) >= self._vocabulary_size:
-            raise self._not_a_token(param)
-        return prompt
-
-    def _generation(
-        self, id_prefix: str, body: GenerationBody, prompt: Sequence[int], default_tokens: int
-    ) -> Generation:
-        record = Record(
-            request_id=f"{id_prefix}-{secrets.token_hex(12)}",
-            prompt=tuple(prompt),
-            sampling=self._sampling(body, self._max_tokens(body, len(prompt), default_tokens)),
-            urgency=_urgency(body),
-            cache_salt=body.cache_salt,
-        )
-        return Generation(record, self._stops(body), body.stream_options if body.stream else None)
+    def _check_choices(self, body: GenerationBody, prompts: int) -> None:
+        if prompts * body.n > (limit := self._settings.max_choices):
+            problem = f"prompts times n is more than {limit} (gateway.max_choices)."
+            raise invalid("prompt" if prompts > limit else "n", problem, "limit_exceeded")
 
     def _max_tokens(self, body: GenerationBody, prompt_tokens: int, default_tokens: int) -> int:
-        room = self._context_tokens - prompt_tokens
+        room = self._prompts.context_tokens - prompt_tokens
         asked = body.max_completion_tokens or body.max_tokens
         if asked is not None and asked > room:
             param = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-            raise self._too_long(
-                param, f"the prompt has {prompt_tokens} tokens and leaves room for {room} more"
-            )
+            problem = f"the prompt has {prompt_tokens} tokens and leaves room for {room} more"
+            raise self._prompts.too_long(param, problem)
         max_tokens = asked or min(default_tokens, room)
         if body.min_tokens > max_tokens:
             raise invalid("min_tokens", f"more than the {max_tokens} tokens that the answer may have.")
         return max_tokens
 
-    def _sampling(self, body: GenerationBody, max_tokens: int) -> Sampling:
+    def _sampling(
+        self, body: GenerationBody, max_tokens: int, grammar: Grammar | None, top_logprobs: int | None
+    ) -> Sampling:
         greedy = body.temperature < _GREEDY_BELOW or body.top_p == 0
         return Sampling(
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
             temperature=0.0 if greedy else float(body.temperature),
             top_p=float(body.top_p or 1),
-            top_k=body.top_k if 0 < body.top_k < self._vocabulary_size else 0,
+            top_k=body.top_k if 0 < body.top_k < len(self._prompts.spelled) else 0,
             min_p=float(body.min_p),
             presence_penalty=float(body.presence_penalty),
             frequency_penalty=float(body.frequency_penalty),
@@ -128,16 +121,16 @@ class Intake:
             logit_bias=self._logit_bias(body),
             min_tokens=body.min_tokens,
             ignore_eos=body.ignore_eos,
+            stop_token_ids=self._prompts.checked(body.stop_token_ids, "stop_token_ids"),
+            grammar=grammar.text if grammar else None,
+            top_logprobs=top_logprobs,
         )
 
     def _logit_bias(self, body: GenerationBody) -> tuple[tuple[int, float], ...]:
-        biases = {}
-        for key, bias in body.logit_bias.items():
-            if not (
-                key.isascii() and key.isdecimal() and len(key) <= 10 and int(key) < self._vocabulary_size
-            ):
-                raise self._not_a_token("logit_bias")
-            biases[int(key)] = bias
+        if not all(key.isascii() and key.isdecimal() and len(key) <= 10 for key in body.logit_bias):
+            raise self._prompts.not_a_token("logit_bias")
+        biases = {int(key): bias for key, bias in body.logit_bias.items()}
+        self._prompts.checked(list(biases), "logit_bias")
         return tuple(biases.items())
 
     def _stops(self, body: GenerationBody) -> tuple[str, ...]:
@@ -153,29 +146,38 @@ class Intake:
             )
         return tuple(stop for stop in stops if stop)
 
-    def _not_a_token(self, param: str) -> ApiError:
-        return invalid(param, f"token ids must be integers from 0 to {self._vocabulary_size - 1}.")
 
-    def _too_long(self, param: str, problem: str) -> ApiError:
-        # Client libraries look for the words "maximum context length".
-        limit = (
-            f"The maximum context length is {self._context_tokens} tokens for prompt and answer together: "
-            "the smallest of the model's context, engine.context_tokens and the workers' KV pools."
+def _records(
+    answer_id: str, first_index: int, tokens: tuple[int, ...], sampling: Sampling, body: GenerationBody
+) -> tuple[Record, ...]:
+    """The first choice is the answer that `n: 1` gives for the same seed."""
+    return tuple(
+        Record(
+            request_id=f"{answer_id}-{first_index + offset}" if first_index + offset else answer_id,
+            prompt=tokens,
+            sampling=replace(sampling, seed=(sampling.seed + offset) % 2**64),
+            urgency=_urgency(body),
+            cache_salt=body.cache_salt,
         )
-        return invalid(param, f"{problem}. {limit}", "context_length_exceeded")
+        for offset in range(body.n)
+    )
 
 
-def _turn(message: Message, index: int) -> dict[str, str]:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise invalid(f"messages[{index}].content", "only an assistant's message may go without content.")
-    turn = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(part.text for part in content) if isinstance(content, list) else content or "",
-    }
-    if message.name is not None:
-        turn["name"] = message.name
-    return turn
+def _scored(prompt: Prompt, top: int | None) -> Prompt:
+    if top is None:
+        return prompt
+    first, *others = prompt.records
+    if first.sampling.max_tokens == 1:
+        first = replace(first, sampling=replace(first.sampling, prompt_top_logprobs=top))
+        return replace(prompt, records=(first, *others))
+    sampling = Sampling(max_tokens=1, temperature=0.0, prompt_top_logprobs=top)
+    return replace(prompt, scorer=replace(first, request_id=f"{first.request_id}-echo", sampling=sampling))
+
+
+def _check_prompt_scores(count: int) -> None:
+    if count > MAX_PROMPT_SCORES:
+        problem = f"echoed tokens times (logprobs + 1) is {count}, and may be {MAX_PROMPT_SCORES} at most."
+        raise invalid("logprobs", problem, "limit_exceeded")
 
 
 def _urgency(body: GenerationBody) -> Urgency:

@@ -1,18 +1,26 @@
 """One accepted request, from `Backend.submit` to the last byte of its response."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from router.backend import Backend, Ended, Outcome
 from router.gateway.answers import Answer, error_event
+from router.gateway.choices import Choice, Spelling, create_choices
+from router.gateway.delta import Delta
+from router.gateway.dialects import Dialect
 from router.gateway.errors import ApiError, error_of
+from router.gateway.generation import Generation
+from router.gateway.request_ids import REQUEST_ID
 from router.gateway.server import WRITE_CHUNK
-from router.text import TextAssembler
-from workers.request import Record
+
+_log = logging.getLogger("baton.gateway")
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -21,103 +29,167 @@ _STREAM_HEADERS = [
 ]
 
 
-class Reply(Response, ABC):
-    """The router's `Listener` on one side and an ASGI response on the other."""
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What all replies of one route share."""
 
-    def __init__(self, backend: Backend, record: Record, text: TextAssembler, answer: Answer) -> None:
+    backend: Backend
+    dialect: Dialect
+    spelling: Spelling
+    model_name: str
+    max_unsent_bytes: int
+
+
+class Reply(Response, ABC):
+    """An ASGI response that is the sink of its choices. They succeed or fail together."""
+
+    def __init__(self, route: Route, generation: Generation) -> None:
         super().__init__()
-        self._backend = backend
-        self._record = record
-        self._text = text
-        self._answer = answer
-        self._ended: Ended | None = None
+        self._route = route
+        self._id = generation.id
+        self._groups = list(create_choices(generation, route.spelling, self))
+        self._answer = Answer(route.dialect, route.model_name, generation, self._groups)
+        self._unfinished = sum(map(len, self._groups))
+        self._running: set[Choice] = set()
+        self._error: ApiError | None = None
         self._news = asyncio.Event()
+        self._call_soon = asyncio.get_running_loop().call_soon
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_for_hang_up(receive))
         try:
-            self._backend.submit(self._record, self)
+            self._submit([group[0] for group in self._groups], None)
             await self._respond(scope, receive, send)
         finally:
             watcher.cancel()
-            self._end(Outcome.CANCELLED)
-
-    def on_token(self, token: int) -> None:
-        self._on_text(self._text.push(token))
-        if self._text.stopped:
-            self._end(Outcome.STOP)
-
-    def on_end(self, ended: Ended) -> None:
-        self._ended = ended
-        self._news.set()
+            self._hang_up()
+            _log.info(
+                "Request %s (%s): %s, %d tokens in, %d out",
+                scope["state"][REQUEST_ID],
+                self._id,
+                self._error.code if self._error else "answered",
+                self._answer.prompt_tokens,
+                self._answer.completion_tokens,
+            )
 
     @abstractmethod
-    def _on_text(self, text: str) -> None:
-        """Called for every token, with the text that it settles."""
+    def on_text(self, choice: Choice, text: str) -> None: ...
+
+    @abstractmethod
+    def on_delta(self, choice: Choice, delta: Delta) -> None: ...
+
+    def on_choice_end(self, choice: Choice, ended: Ended) -> None:
+        self._running.discard(choice)
+        if error := error_of(ended):
+            self._fail(error)
+        else:
+            self._unfinished -= 1
+            self.start_followers(choice)
+            if not self._unfinished:
+                self._news.set()
+
+    def start_followers(self, leader: Choice) -> None:
+        if leader.followers:
+            # The router is in the middle of a report.
+            self._call_soon(self._submit, leader.followers, leader.record.request_id)
+            leader.followers = []
+
+    def stop(self, choice: Choice) -> None:
+        self._route.backend.end(choice.record.request_id, Outcome.STOP)
+
+    @property
+    def _is_over(self) -> bool:
+        return self._error is not None or not self._unfinished
 
     @abstractmethod
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
-    def _end(self, outcome: Outcome) -> None:
-        if self._ended is None:
-            self._backend.end(self._record.request_id, outcome)
+    def _submit(self, choices: list[Choice], leader_id: str | None) -> None:
+        for choice in choices:
+            if not self._is_over:
+                self._running.add(choice)
+                self._route.backend.submit(choice.record, choice, leader_id)
+
+    def _fail(self, error: ApiError) -> None:
+        if not self._is_over:
+            self._error = error
+            self._news.set()
+            self._call_soon(self._cancel_running)
+
+    def _cancel_running(self) -> None:
+        for choice in list(self._running):
+            self._route.backend.end(choice.record.request_id, Outcome.CANCELLED)
+
+    def _hang_up(self) -> None:
+        if not self._is_over:
+            self._fail(ApiError(503, "The client hung up.", code="cancelled"))
+        self._cancel_running()
 
     async def _watch_for_hang_up(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._end(Outcome.CANCELLED)
+        self._hang_up()
 
 
 class WholeReply(Reply):
-    def __init__(self, backend: Backend, record: Record, text: TextAssembler, answer: Answer) -> None:
-        super().__init__(backend, record, text, answer)
-        self._pieces: list[str] = []
+    def __init__(self, route: Route, generation: Generation) -> None:
+        super().__init__(route, generation)
+        self._deltas: defaultdict[Choice, Delta] = defaultdict(Delta)
 
-    def _on_text(self, text: str) -> None:
-        self._pieces.append(text)
+    def on_text(self, choice: Choice, text: str) -> None:
+        self._deltas[choice].text += text
+
+    def on_delta(self, choice: Choice, delta: Delta) -> None:
+        self._deltas[choice].extend(delta)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while self._ended is None:
-            await self._news.wait()
-        if error := error_of(self._ended):
-            response = error.response()
+        await self._news.wait()
+        if self._error:
+            response = self._error.response()
         else:
-            body = self._answer.whole(
-                "".join(self._pieces) + self._text.flush(), self._text.tokens, self._ended
-            )
-            response = Response(body, media_type="application/json")
+            response = Response(self._answer.whole(self._deltas), media_type="application/json")
         await response(scope, receive, send)
 
 
 class StreamReply(Reply):
-    def __init__(
-        self, backend: Backend, record: Record, text: TextAssembler, answer: Answer, max_unsent_bytes: int
-    ) -> None:
-        super().__init__(backend, record, text, answer)
-        self._max_unsent_bytes = max_unsent_bytes
+    def __init__(self, route: Route, generation: Generation) -> None:
+        super().__init__(route, generation)
         self._unsent = bytearray()
-        self._opened = False
-        self._dropped = False
-        self._call_soon = asyncio.get_running_loop().call_soon
+        self._opened: set[Choice] = set()
+        self._is_sending = False
+        """A send waits only for a client that has not read what came before."""
         self._write_chunk: Callable[[bytes], bool] | None = None
         """Set while `_respond` has nothing in hand that a write could overtake."""
 
-    def _on_text(self, text: str) -> None:
-        was_flushed = not self._unsent
-        if not self._opened:
-            self._opened = True
-            self._unsent += self._answer.first_event(text, self._text.tokens).encode()
+    def on_text(self, choice: Choice, text: str) -> None:
+        if choice not in self._opened:
+            self.on_delta(choice, Delta(text))
         elif text:
-            self._unsent += self._answer.next_event(text, self._text.tokens).encode()
-        else:
+            self._write(self._answer.text_event(choice, text))
+
+    def on_delta(self, choice: Choice, delta: Delta) -> None:
+        is_first = choice not in self._opened
+        if delta or is_first:
+            self._opened.add(choice)
+            self._write(self._answer.event(choice, delta, is_first=is_first))
+
+    def on_choice_end(self, choice: Choice, ended: Ended) -> None:
+        if choice.index is not None and not error_of(ended):
+            self._write(self._answer.finish_event(choice))
+        super().on_choice_end(choice, ended)
+
+    def _write(self, event: str) -> None:
+        if self._error:
             return
-        if was_flushed:
+        if not self._unsent:
             # Not at once: a router that is behind has more tokens in this turn, and they share the write.
             self._call_soon(self._flush)
-        if len(self._unsent) > self._max_unsent_bytes:
-            self._dropped = True
+        self._unsent += event.encode()
+        # An echoed prompt is one large event, so the size alone does not show a slow reader.
+        if self._is_sending and len(self._unsent) > (limit := self._route.max_unsent_bytes):
             self._unsent.clear()
-            self._end(Outcome.CANCELLED)
+            message = f"The client fell more than {limit} bytes behind (gateway.max_unsent_bytes)."
+            self._fail(ApiError(400, message, code="reader_too_slow"))
 
     def _flush(self) -> None:
         if not self._unsent:
@@ -130,33 +202,22 @@ class StreamReply(Reply):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The status waits for the first token, so that a late refusal is not dressed as a 200.
         await self._news.wait()
-        if not self._opened and self._ended is not None and (error := error_of(self._ended)):
-            await error.response()(scope, receive, send)
+        if self._error and not self._opened:
+            await self._error.response()(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while self._ended is None:
+        while not self._is_over:
             self._news.clear()
+            self._is_sending = True
             await send({"type": "http.response.body", "body": self._take_unsent(), "more_body": True})
+            self._is_sending = False
             self._write_chunk = scope["state"][WRITE_CHUNK]
             await self._news.wait()
             self._write_chunk = None
-        ending = self._ending(self._ended)
+        ending = error_event(self._error) if self._error else self._answer.last_events()
         await send({"type": "http.response.body", "body": self._take_unsent() + ending.encode()})
 
     def _take_unsent(self) -> bytes:
         data = bytes(self._unsent)
         self._unsent.clear()
         return data
-
-    def _ending(self, ended: Ended) -> str:
-        if self._dropped:
-            message = (
-                f"The client fell more than {self._max_unsent_bytes} bytes behind (gateway.max_unsent_bytes)."
-            )
-            return error_event(ApiError(400, message, code="reader_too_slow"))
-        if error := error_of(ended):
-            return error_event(error)
-        tokens, held = self._text.tokens, self._text.flush()
-        return (self._answer.next_event(held, tokens) if held else "") + self._answer.last_events(
-            tokens, ended
-        )

@@ -15,6 +15,12 @@ def _fits_a_header(key: SecretStr) -> SecretStr:
     return key
 
 
+def _is_an_origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+", text):
+        raise ValueError("an origin is * or like https://app.example:8443, in lower case and with no path")
+    return text
+
+
 Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 
@@ -25,12 +31,16 @@ class GatewaySettings(Section, hide_input_in_errors=True):
     """The bearer token for anything that changes the cluster."""
     allow_keyless_remote: bool = False
     """Serve beyond loopback without `api_keys`."""
+    cors_origins: tuple[Annotated[str, AfterValidator(_is_an_origin)], ...] = ()
+    """Web pages from these origins, such as `https://app.example`, may call the API. `*` stands for all."""
     max_body_bytes: int = Field(4 * 2**20, ge=1024)
     """The largest request body."""
     max_json_depth: int = Field(64, ge=5, le=128)
     """The deepest nesting of arrays and objects in a request body."""
     max_messages: int = Field(2048, ge=1)
     """Messages in one chat request."""
+    max_choices: int = Field(128, ge=1)
+    """Prompts times `n` in one request."""
     max_stop_strings: int = Field(32, ge=1)
     """Stop strings in one request."""
     max_stop_chars: int = Field(256, ge=1)

@@ -47,24 +47,24 @@ class ChatTemplate:
 
     def __init__(self, source: str | None, bos_text: str, eos_text: str) -> None:
         self._special_tokens = {"bos_token": bos_text, "eos_token": eos_text}
+        self.source = source or ""
         self._template: Template | None = None
-        self._problem = "this model has no chat template"
+        self.problem = "this model has no chat template"
         if source:
             try:
-                self._template = _environment().from_string(source)
+                self._template, self.problem = _environment().from_string(source), ""
             except (TemplateError, SyntaxError, RecursionError) as error:
-                self._problem = f"this model's chat template does not compile ({error})"
+                self.problem = f"the chat template does not compile ({error})"
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         if self._template is None:
-            raise invalid("messages", f"{self._problem}. Use /v1/completions.", "no_chat_template")
+            raise invalid(
+                "messages", f"{self.problem}. Set chat_template, or use /v1/completions.", "no_chat_template"
+            )
         try:
+            defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
             return self._template.render(
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=True,
-                **self._special_tokens,
+                {**defaults, **self._special_tokens, **variables, "messages": messages}
             )
         except Exception as error:  # A template is a program, and can fail in any way that Python can.
             raise invalid("messages", f"the model's chat template refused them: {error}") from None

@@ -12,26 +12,17 @@ from router.gateway.errors import unsupported
 NeutralValues = Mapping[str, tuple[object, ...]]
 
 _BOTH: NeutralValues = {
-    "n": (1,),
     "best_of": (1,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
     "prompt_logprobs": (),
-    "echo": (False,),
     "suffix": ("",),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "guided_grammar": (),
+    "guided_whitespace_pattern": (),
     "grammar": ("",),
     "json_schema": (),
     "n_predict": (-1,),
     "repeat_penalty": (1,),
-    "stop_token_ids": ([],),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
@@ -42,30 +33,28 @@ _BOTH: NeutralValues = {
     "return_token_ids": (False,),
 }
 
-COMPLETION: NeutralValues = {**_BOTH, "add_special_tokens": (True,)}
+COMPLETION: NeutralValues = {**_BOTH, "top_logprobs": (0,)}
+
+TEMPLATE: NeutralValues = {"documents": ([],), "chat_template": (), "continue_final_message": (False,)}
 
 CHAT: NeutralValues = {
     **_BOTH,
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+    **TEMPLATE,
+    "echo": (False,),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "audio": (),
     "prediction": (),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "web_search_options": (),
     "store": (False,),
-    "documents": ([],),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "add_special_tokens": (False,),
 }
 
-_MESSAGE: NeutralValues = {"tool_calls": ([],), "function_call": (), "audio": ()}
+STRUCTURED_OUTPUTS: NeutralValues = {"grammar": (), "structural_tag": (), "whitespace_pattern": ()}
+
+_MESSAGE: NeutralValues = {"function_call": (), "audio": ()}
 
 
 def refuse_unsupported(fields: Mapping[str, object], table: NeutralValues, path: str = "") -> None:
@@ -81,8 +70,8 @@ def refuse_unsupported_messages(messages: object) -> None:
     for index, message in _objects_in(messages):
         path = f"messages[{index}]."
         refuse_unsupported(message, _MESSAGE, path)
-        if message.get("role") in ("tool", "function"):
-            raise unsupported(path + "role", "tool results are not supported.")
+        if message.get("role") == "function":
+            raise unsupported(path + "role", "the role 'function' is not supported. Use 'tool'.")
         for part_index, part in _objects_in(message.get("content")):
             if part.get("type") not in ("text", None):
                 raise unsupported(
@@ -97,5 +86,5 @@ def _objects_in(items: object) -> Iterator[tuple[int, dict[str, object]]]:
 
 
 def _same(value: object, neutral: object) -> bool:
-    # Python has 0 == False, but `logprobs: 0` asks for the chosen token's log-probability.
+    # Python has 0 == False, and JSON does not.
     return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)

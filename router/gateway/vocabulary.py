@@ -1,6 +1,6 @@
 """What the gateway needs from a tokenizer. `workers.engine.vocabulary` has the real one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 
@@ -8,6 +8,9 @@ class Vocabulary(Protocol):
     @property
     def token_bytes(self) -> Sequence[bytes]:
         """For every token id, what it adds to an answer."""
+
+    @property
+    def control_spellings(self) -> Mapping[int, str]: ...
 
     @property
     def chat_template(self) -> str | None: ...
@@ -20,3 +23,9 @@ class Vocabulary(Protocol):
 
     def tokenize(self, text: str) -> list[int]:
         """Called from several threads. It must release the GIL if it takes long."""
+
+    def tokenize_part(self, text: str, *, parse_control: bool) -> list[int]:
+        """Adds no BOS token."""
+
+    def opened(self, tokens: list[int]) -> list[int]:
+        """With one BOS token in front, if the model wants it."""

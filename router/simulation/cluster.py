@@ -10,7 +10,7 @@ from router.core.ports import Observation
 from router.settings import RouterSettings
 from router.simulation.node import MODEL_FINGERPRINT, Node, NodeSpec
 from router.simulation.timeline import Timeline
-from workers.request import Record
+from workers.request import Record, Scores
 from workers.wire import messages as wire
 
 
@@ -19,6 +19,7 @@ class Transcript:
     record: Record
     arrival_s: float
     tokens: list[int] = field(default_factory=list)
+    scores: list[Scores | None] = field(default_factory=list)
     times_s: list[float] = field(default_factory=list)
     endings: list[Ended] = field(default_factory=list)
 
@@ -62,10 +63,10 @@ class SimulatedCluster:
             if node.incarnation:
                 self.send(node.incarnation, wire.Dismiss("the connection to the router is lost"))
 
-    def submit(self, record: Record, after_s: float = 0.0) -> Transcript:
+    def submit(self, record: Record, after_s: float = 0.0, leader_id: str | None = None) -> Transcript:
         transcript = self.transcripts[record.request_id] = Transcript(record, self.timeline.now + after_s)
         self._unfinished += 1
-        self.timeline.at(transcript.arrival_s, lambda: self.core.submit(record, self.timeline.now))
+        self.timeline.at(transcript.arrival_s, lambda: self.core.submit(record, self.timeline.now, leader_id))
         return transcript
 
     def cancel(self, request_id: str) -> None:
@@ -101,9 +102,10 @@ class SimulatedCluster:
             link = ("router", node.endpoint, isinstance(message, wire.Ping))
             timeline.transmit(link, timeline.now, lambda: node.receive(incarnation, message))
 
-    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool) -> None:
+    def emit(self, request_id: str, token: int, wait_s: float, is_first: bool, scores: Scores | None) -> None:
         transcript = self.transcripts[request_id]
         transcript.tokens.append(token)
+        transcript.scores.append(scores)
         transcript.times_s.append(self.timeline.now)
 
     def conclude(self, ended: Ended, prompt_tokens: int) -> None:

@@ -40,7 +40,7 @@ class Client:
     tokens: list = field(default_factory=list)
     endings: list = field(default_factory=list)
 
-    def on_token(self, token):
+    def on_token(self, token, scores):
         self.tokens.append(token)
 
     def on_end(self, ended):

@@ -38,6 +38,11 @@ def exact_calls(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
             yield from _pieces(chunk, TILE_TOKENS - 1)
 
 
+def scoring_calls(chunk: Chunk) -> Iterator[list[Chunk]]:
+    """A row of logits is as large as the vocabulary, so a call that gives one for each token is short."""
+    return _pieces(chunk._replace(wants_logits=False), TILE_TOKENS)
+
+
 def _below_tile(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
     call: list[Chunk] = []
     tokens = 0

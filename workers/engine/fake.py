@@ -4,10 +4,12 @@ It keeps real cells, so it runs out of room when llama.cpp would. Its logits dep
 sequence holds, so wrong KV gives wrong tokens.
 """
 
-from collections.abc import Callable, Sequence
+import string
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from workers.engine.interface import Bytes, Chunk, EngineError, Layout, Logits
@@ -15,6 +17,8 @@ from workers.scheduling.costs import StepCosts, StepShape
 
 VOCABULARY_SIZE = 61
 END_TOKEN = 0
+SPELLINGS = ["", *(string.digits + string.ascii_letters)[: VOCABULARY_SIZE - 1]]
+"""By token, for grammars."""
 
 
 def _content(token: int, position: int) -> int:
@@ -30,6 +34,15 @@ def expected_token(tokens: Sequence[int]) -> int:
 class _Sequence:
     cells: list[int] = field(default_factory=list)
     total: int = 0
+
+
+class _Tokenizer:
+    eos_token_id, bos_token_id = END_TOKEN, None
+    special_token_ids = (END_TOKEN,)
+    tokens = tuple(spelling.encode() or b"<end>" for spelling in SPELLINGS)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [SPELLINGS.index(character) for character in text.decode()]
 
 
 class FakeEngine:
@@ -89,6 +102,13 @@ class FakeEngine:
             )
             self._spend(self._costs.step_s(shape))
         return rows
+
+    def forward_each(self, chunk: Chunk) -> Iterator[Logits]:
+        for position, token in enumerate(chunk.tokens, chunk.start):
+            yield from self.forward([chunk._replace(start=position, tokens=[token], wants_logits=True)])
+
+    def grammar_tokenizer(self) -> LLTokenizer:
+        return LLTokenizer(TokenizerWrapper(_Tokenizer()))
 
     def length(self, sequence_id: int) -> int:
         return len(self._sequences[sequence_id].cells)

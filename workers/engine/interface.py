@@ -1,10 +1,11 @@
 """What the rest of Baton knows about an engine. llama.cpp's reasons stay behind it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
 Logits: TypeAlias = NDArray[np.float32]
@@ -47,6 +48,12 @@ class Engine(Protocol):
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
         """The logits after each chunk that wants them. The caller may overwrite them."""
+
+    def forward_each(self, chunk: Chunk) -> Iterator[Logits]:
+        """The logits after every token of a prompt's chunk, each valid until the next. Read them all."""
+
+    def grammar_tokenizer(self) -> LLTokenizer:
+        """Slow to make."""
 
     def length(self, sequence_id: int) -> int:
         """The positions that the engine holds for a sequence."""

@@ -1,13 +1,15 @@
 """The real engine: one llama.cpp context, driven through the low-level API."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import llama_cpp
 import numpy as np
+from llguidance import LLTokenizer
+from llguidance.llamacpp import lltokenizer_from_vocab
 
 from workers.engine import library
-from workers.engine.calls import TILE_TOKENS, exact_calls, fast_calls, one_call
+from workers.engine.calls import TILE_TOKENS, exact_calls, fast_calls, one_call, scoring_calls
 from workers.engine.interface import Bytes, Chunk, EngineError, Layout, Logits
 from workers.model import ModelError, ModelInfo
 from workers.settings import EngineSettings
@@ -72,7 +74,7 @@ class LlamaEngine:
         memory, batch = llama_cpp.llama_get_memory(context), llama_cpp.llama_batch_ext_init(context)
         vocabulary = llama_cpp.llama_model_get_vocab(self._model)
         assert memory and batch and vocabulary
-        self._memory, self._batch = memory, batch
+        self._memory, self._batch, self._vocabulary = memory, batch, vocabulary
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.end_tokens = frozenset(
             token for token in range(self._vocabulary_size) if llama_cpp.llama_vocab_is_eog(vocabulary, token)
@@ -93,7 +95,15 @@ class LlamaEngine:
             logits.update(self._process(call))
         return [logits[chunk.sequence_id] for chunk in chunks if chunk.wants_logits]
 
-    def _process(self, chunks: Sequence[Chunk]) -> dict[int, Logits]:
+    def forward_each(self, chunk: Chunk) -> Iterator[Logits]:
+        for call in scoring_calls(chunk):
+            self._process(call, all_logits=True)
+            yield from map(self._logits, range(len(call[0].tokens)))
+
+    def grammar_tokenizer(self) -> LLTokenizer:
+        return lltokenizer_from_vocab(self._vocabulary, eos_token=sorted(self.end_tokens) or None)
+
+    def _process(self, chunks: Sequence[Chunk], *, all_logits: bool = False) -> dict[int, Logits]:
         batch, position = self._batch, llama_cpp.llama_pos()
         position_pointer = ctypes.pointer(position)
         outputs: dict[int, int] = {}
@@ -104,6 +114,8 @@ class LlamaEngine:
                 if index < 0:
                     raise EngineError(f"llama.cpp refused a token with code {index}")
                 llama_cpp.llama_batch_ext_set_pos(batch, index, position_pointer)
+                if all_logits:
+                    llama_cpp.llama_batch_ext_set_output_logits(batch, index, True)
             if chunk.wants_logits:
                 llama_cpp.llama_batch_ext_set_output_logits(batch, index, True)
                 outputs[chunk.sequence_id] = index

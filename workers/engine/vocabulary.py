@@ -15,6 +15,9 @@ from workers.model import ModelError
 _RUN_CHARS = 2048
 _RUN = re.compile(r"[^\s!-/:-@\[-`{-~\u3002\uff0c]+|[\W_]+")
 """No blank and no ASCII or Chinese punctuation, or else no letter and no digit."""
+_CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+"""Some models have these as control tokens. They stay in the text, where the gateway looks for them."""
 
 
 class Vocabulary:
@@ -37,6 +40,12 @@ class Vocabulary:
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.end_tokens = frozenset(t for t in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, t))
         """The tokens that end generation."""
+        self.control_spellings = {
+            token: spelling
+            for token in range(self.size)
+            if llama_cpp.llama_vocab_get_attr(vocab, token) & _CONTROL and (spelling := self._spelling(token))
+        }
+        """By token."""
         self.token_bytes = self._read_token_bytes()
         """What each token adds to an answer, maybe part of a character. Control and end tokens add none."""
 
@@ -52,18 +61,25 @@ class Vocabulary:
 
         If the model wants a BOS token the result starts with it, whether or not the text did.
         """
+        return self.opened(self.tokenize_part(text, parse_control=True))
+
+    def tokenize_part(self, text: str, *, parse_control: bool) -> list[int]:
         tokens: list[int] = []
         for part in _cut_long_runs(text) if self._splits_by_regex else [text]:
-            tokens += self._tokenize(part.encode())
-        if self._opening is not None and tokens[:1] != [self._opening]:
-            tokens.insert(0, self._opening)
+            tokens += self._tokenize(part.encode(), parse_control)
         return tokens
 
-    def _tokenize(self, data: bytes) -> list[int]:
+    def opened(self, tokens: list[int]) -> list[int]:
+        """With one BOS token in front, if the model wants it."""
+        if self._opening is None or tokens[:1] == [self._opening]:
+            return tokens
+        return [self._opening, *tokens]
+
+    def _tokenize(self, data: bytes, parse_control: bool) -> list[int]:
         room = len(data) + 1
         while True:
             buffer = (llama_cpp.llama_token * room)()
-            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, room, False, True)
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, room, False, parse_control)
             if count >= 0:
                 return buffer[:count]
             room = -count
@@ -77,6 +93,9 @@ class Vocabulary:
             ) < 0:
                 buffer = ctypes.create_string_buffer(-size)
             table.append(b"" if token in self.end_tokens else buffer.raw[:size])
+        for token, spelling in self.control_spellings.items():
+            if spelling in _MARKUP and token not in self.end_tokens:
+                table[token] = spelling.encode()
         return tuple(table)
 
     def _spelling(self, token: int) -> str:

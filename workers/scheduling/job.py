@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from workers.request import FinishReason, Key, Rank, Record
+from workers.request import FinishReason, Key, Rank, Record, Score, Scores
+from workers.scheduling.blocks import reusable_blocks
 from workers.scheduling.memory_ops import Parked
 from workers.scheduling.prefix_cache import Holding
 
@@ -47,6 +48,10 @@ class Job:
     prompt_length: int = field(init=False)
     final_length: int = field(init=False)
     """Its tokens once it has reached `max_tokens`."""
+
+    scores: dict[int, Scores] = field(default_factory=dict, init=False)
+    """By position in the output. They go with the tokens in a hand-off."""
+    prompt_scores: list[Score] = field(default_factory=list, init=False)
 
     holding: Holding | None = field(default=None, init=False)
     granted: int = field(default=0, init=False)
@@ -93,6 +98,13 @@ class Job:
     @property
     def is_decoding(self) -> bool:
         return len(self.tokens) == self.computed + 1 and self.computed >= self.prompt_length
+
+    @property
+    def reusable_blocks(self) -> int:
+        """How much may come from the cache: the positions whose logits are not needed."""
+        if self.record.sampling.prompt_top_logprobs is None:
+            return reusable_blocks(len(self.tokens))
+        return reusable_blocks(len(self.prompt_scores) + 1)
 
     @property
     def most_cells(self) -> int:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from workers.engine.interface import Layout
-from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes, reusable_blocks
+from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes
 from workers.scheduling.job import Job
 from workers.scheduling.memory_ops import MemoryOp, Park, Parked, Restore
 from workers.scheduling.prefix_cache import Block, PrefixCache
@@ -56,7 +56,7 @@ class Ledger:
         if not self.caching:
             return []
         extend_hashes(job.hashes, job.tokens, job.record.cache_salt)
-        prefix = self.cache.match(job.hashes, reusable_blocks(len(job.tokens)))
+        prefix = self.cache.match(job.hashes, job.reusable_blocks)
         if job.parked and job.parked.end > len(prefix) * BLOCK_TOKENS:
             # Parked KV is restored in whole pieces.
             return prefix[: len(prefix) - len(prefix) % (job.parked.piece_tokens // BLOCK_TOKENS)]

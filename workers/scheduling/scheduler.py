@@ -121,7 +121,7 @@ class Scheduler:
             self.ledger.advance(job, length)
         for job, token in sampled:
             job.tokens.append(token)
-            if token in self._end_tokens:
+            if token in self._end_tokens or token in job.record.sampling.stop_token_ids:
                 job.finish_reason = FinishReason.STOP
             elif len(job.tokens) >= job.final_length:
                 job.finish_reason = FinishReason.LENGTH

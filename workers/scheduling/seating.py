@@ -5,7 +5,7 @@ from itertools import count
 from typing import TypeAlias
 
 from workers.request import Rank
-from workers.scheduling.blocks import BLOCK_TOKENS, count_common, reusable_blocks
+from workers.scheduling.blocks import BLOCK_TOKENS, count_common
 from workers.scheduling.capacity import CapacityPolicy
 from workers.scheduling.job import Job, Stage
 from workers.scheduling.ledger import Ledger
@@ -80,7 +80,7 @@ class Seating:
     def adopt_cached_blocks(self, job: Job) -> None:
         """Let a job in mid-prefill skip what a more urgent one has computed since."""
         ledger, next_block = self._ledger, job.computed // BLOCK_TOKENS
-        if next_block >= min(len(job.hashes), reusable_blocks(len(job.tokens))):
+        if next_block >= min(len(job.hashes), job.reusable_blocks):
             return
         if job.hashes[next_block] not in ledger.cache:
             return
@@ -151,7 +151,7 @@ class Seating:
 
     def _producer_of_next_block(self, job: Job, block: int) -> tuple[Job, int] | None:
         """A job at least as urgent that is about to have this one's next block, and the cells they share."""
-        limit = min(reusable_blocks(len(job.tokens)), len(job.hashes))
+        limit = min(job.reusable_blocks, len(job.hashes))
         if job.stage is Stage.PAUSED or block >= limit:
             return None
         for other in self._ledger.seated:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from workers.request import FinishReason, Key, Rank, Record
+from workers.request import FinishReason, Key, Rank, Record, Scores
 from workers.scheduling.costs import StepCosts
 from workers.scheduling.scheduler import Verdict
 from workers.settings import Role
@@ -170,6 +170,7 @@ class Token(NamedTuple):
     position: int
     token: int
     finish_reason: FinishReason | None
+    scores: Scores | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,6 +253,8 @@ class KvRange:
     """Those that the receiver does not know yet."""
     is_last: bool
     digest: int
+    scores: tuple[Scores | None, ...] = ()
+    """Of `tokens`, if the request asks for any."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,8 +50,8 @@ class Cluster(SimulatedCluster):
         specs = [spec(one) if isinstance(one, str) else one for one in specs or ("prefill-0", "decode-0")]
         super().__init__(RouterSettings(**{"disaggregate": "always", **router}), specs)
 
-    def emit(self, request_id, token, wait_s, is_first):
-        super().emit(request_id, token, wait_s, is_first)
+    def emit(self, request_id, token, wait_s, is_first, scores):
+        super().emit(request_id, token, wait_s, is_first, scores)
         if len(self.transcripts[request_id].tokens) == self.stop_after.get(request_id):
             self.core.end(request_id, Outcome.STOP, self.timeline.now)
 

@@ -15,8 +15,10 @@ import uvloop
 
 from router.backend import ClusterStatus, DrainError, Ended, Outcome, Served, UnknownWorkerError, WorkerStatus
 from router.gateway.app import create_app
+from router.gateway.model import Model
 from router.gateway.server import server_config
 from router.gateway.settings import GatewaySettings
+from workers.request import Score, Scores
 
 MODEL = "owner/model"
 CONTEXT_TOKENS = 256
@@ -30,34 +32,56 @@ class ScriptedBackend:
 
     def __init__(self):
         self.live = {}
+        self._records = {}
         self.reset()
 
     def reset(self):
         self.tokens = []
+        self.leaders = {}
         self.outcome = Outcome.STOP
         self.reason = ""
         self.refuse_in_submit = False
+        self.obeys_max_tokens = False
         self.is_healthy = True
         self.records = queue.Queue()
         self.outcomes = queue.Queue()
         self.states = {"prefill-0": "ready", "decode-0": "ready"}
 
-    def submit(self, record, listener):
+    def submit(self, record, listener, leader_id=None):
+        self.leaders[record.request_id] = leader_id
         self.live[record.request_id] = listener
         self.records.put(record)
+        self._records[record.request_id] = record
         if self.refuse_in_submit:
             self.end(record.request_id, self.outcome)
         else:
-            asyncio.get_running_loop().call_later(0.001, self._play, record.request_id, iter(self.tokens))
+            asyncio.get_running_loop().call_later(
+                0.001,
+                self._play,
+                record.request_id,
+                iter(self.tokens[: record.sampling.max_tokens] if self.obeys_max_tokens else self.tokens),
+            )
 
     def _play(self, request_id, tokens):
         if request_id not in self.live:
             return
         if (token := next(tokens, None)) is not None:
-            self.live[request_id].on_token(token)
+            self.live[request_id].on_token(token, self._scores(self._records[request_id], token))
             asyncio.get_running_loop().call_soon(self._play, request_id, tokens)
         elif self.outcome is not None:
             self.end(request_id, self.outcome)
+
+    def _scores(self, record, token):
+        """A token's log-probability is minus its id."""
+
+        def score(token, top):
+            return Score(-token, tuple((other, -other) for other in range(100, 100 + top)))
+
+        own, prompt = record.sampling.top_logprobs, record.sampling.prompt_top_logprobs
+        if own is None and prompt is None:
+            return None
+        of_prompt = () if prompt is None else tuple(score(each, prompt) for each in record.prompt[1:])
+        return Scores(None if own is None else score(token, own), of_prompt)
 
     def end(self, request_id, outcome):
         if listener := self.live.pop(request_id, None):
@@ -152,10 +176,11 @@ def error_in(response, status):
 
 
 @contextlib.contextmanager
-def serving(vocabulary, **settings):
+def serving(vocabulary, chat_template=None, context_tokens=CONTEXT_TOKENS, **settings):
     settings = GatewaySettings(**settings)
     backend = ScriptedBackend()
-    app = create_app(backend, vocabulary, MODEL, CONTEXT_TOKENS, settings)
+    model = Model(vocabulary, context_tokens, settings, name=MODEL, root=MODEL, chat_template=chat_template)
+    app = create_app(backend, model, settings)
     server = uvicorn.Server(server_config(app, settings))
     listener = socket.create_server(("127.0.0.1", 0))
     # Small kernel buffers, here and in `connect`, let a stalled reader show after a few events.

@@ -90,7 +90,7 @@ def test_a_web_page_or_a_remote_client_cannot_drain_a_keyless_cluster(gateway, h
 
 
 def test_prompts_and_keys_stay_out_of_the_log(locked, caplog, monkeypatch):
-    def break_down(record, listener):
+    def break_down(record, listener, leader_id):
         raise RuntimeError("a bug")
 
     monkeypatch.setattr(locked.backend, "submit", break_down)

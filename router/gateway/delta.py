@@ -1,0 +1,47 @@
+"""What some tokens add to one choice of an answer. A whole choice is the sum of its deltas."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from workers.request import Score
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    score: Score | None
+    """None for the first token of a prompt."""
+    offset: int
+    """The characters of the choice's text that precede it."""
+
+
+@dataclass(slots=True)
+class CallDelta:
+    position: int
+    """Among the choice's tool calls."""
+    name: str | None
+    """Only a call's first delta has it."""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class Delta:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
+    scored: list[ScoredToken] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.reasoning or self.calls or self.scored)
+
+    def add_call(self, call: CallDelta) -> None:
+        if self.calls and self.calls[-1].position == call.position:
+            self.calls[-1].arguments += call.arguments
+        else:
+            self.calls.append(call)
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.scored += later.scored
+        for call in later.calls:
+            self.add_call(call)

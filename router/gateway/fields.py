@@ -1,0 +1,88 @@
+"""What the request bodies are made of."""
+
+import json
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from router.gateway.errors import ApiError, invalid
+
+# Tags tell pydantic which side of a union to report on. They are no part of a field's path.
+STRING, LIST, NUMBER, OBJECT, PROMPTS = _TAGS = "<string>", "<list>", "<number>", "<object>", "<prompts>"
+
+
+def json_type(value: object) -> str | None:
+    return {str: STRING, list: LIST, int: NUMBER, dict: OBJECT}.get(type(value))
+
+
+def either(expected: str) -> Discriminator:
+    return Discriminator(
+        json_type, custom_error_type="type", custom_error_message=f"Input should be {expected}"
+    )
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise PydanticCustomError("unicode", "Input holds a lone surrogate, which is not text") from None
+    return text
+
+
+def _is_plain_json(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise PydanticCustomError("json", "Input holds NaN, Infinity or a lone surrogate") from None
+    return value
+
+
+def _allow_null(schema: dict[str, Any]) -> None:
+    for name, field in schema["properties"].items():
+        if name not in schema.get("required", ()) and {"type": "null"} not in field.get("anyOf", ()):
+            notes = {key: field.pop(key) for key in ("title", "description", "default") if key in field}
+            schema["properties"][name] = {"anyOf": [field, {"type": "null"}], **notes}
+
+
+Text = Annotated[str, AfterValidator(_encodable)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+FreeObject = Annotated[dict[str, Any], AfterValidator(_is_plain_json)]
+
+
+class JsonObject(BaseModel):
+    """A JSON object in which null means the default and unknown fields are passed over."""
+
+    model_config = ConfigDict(
+        strict=True, allow_inf_nan=False, use_attribute_docstrings=True, json_schema_extra=_allow_null
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            raise PydanticCustomError("type", "Input should be an object")
+        names = (field.alias or name for name, field in cls.model_fields.items())
+        return {name: fields[name] for name in names if fields.get(name) is not None}
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _first_problem(error) from None
+
+
+def _first_problem(error: ValidationError) -> ApiError:
+    problem = error.errors(include_url=False, include_input=False)[0]
+    steps = [step for step in problem["loc"] if step not in _TAGS]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps)
+    return invalid(path.removeprefix("."), f"{problem['msg']}.")

@@ -1,0 +1,39 @@
+"""A valid request: what the router is to compute, and how to answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from router.gateway.grammars import Grammar
+from router.gateway.parsing.base import Parser
+from router.gateway.schema import StreamOptions
+from workers.request import Record
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    records: tuple[Record, ...]
+    """One for each choice."""
+    scorer: Record | None = None
+    """Scores the prompt, if that is asked for and the first choice does not."""
+    echo: str | None = None
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.records[0].prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    id: str
+    prompts: tuple[Prompt, ...]
+    stops: tuple[str, ...]
+    stream: StreamOptions | None
+    grammar: Grammar | None
+    """Still to be checked."""
+    new_parser: Callable[[], Parser] | None
+    wants_tokens: bool
+    """False under `max_tokens: 0`. The one token that each record then has is dropped."""
+
+    @property
+    def has_logprobs(self) -> bool:
+        return self.prompts[0].records[0].sampling.top_logprobs is not None

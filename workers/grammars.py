@@ -1,0 +1,66 @@
+"""Holds outputs to their grammars. A matcher's state follows from the output, so any worker rebuilds it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from workers.engine.interface import Engine, Logits
+from workers.scheduling.job import Job
+
+_CACHED_GRAMMARS = 32
+
+
+@dataclass(slots=True)
+class _Progress:
+    matcher: LLMatcher
+    seen_tokens: int
+
+
+class Grammars:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._compiled: dict[str, LLMatcher] = {}
+        """Least recently used first."""
+        self._progress: dict[Job, _Progress] = {}
+
+    @cached_property
+    def tokenizer(self) -> LLTokenizer:
+        return self._engine.grammar_tokenizer()
+
+    def is_compiled(self, grammar: str) -> bool:
+        return grammar in self._compiled
+
+    def compile(self, grammar: str) -> LLMatcher:
+        """Slow for a large grammar. Any thread may call it, and it releases the GIL."""
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
+        # The first mask builds much of the lexer.
+        matcher.compute_bitmask()
+        return matcher
+
+    def keep(self, grammar: str, matcher: LLMatcher) -> None:
+        self._compiled.pop(grammar, None)
+        self._compiled[grammar] = matcher
+        if len(self._compiled) > _CACHED_GRAMMARS:
+            del self._compiled[next(iter(self._compiled))]
+
+    def attach(self, job: Job) -> None:
+        if grammar := job.record.sampling.grammar:
+            matcher = self._compiled.get(grammar) or self.compile(grammar)
+            self.keep(grammar, matcher)
+            self._progress[job] = _Progress(matcher.deep_copy(), job.prompt_length)
+
+    def detach(self, job: Job) -> None:
+        self._progress.pop(job, None)
+
+    def restrict(self, job: Job, logits: Logits) -> None:
+        """Rule out the tokens that cannot come next. A matcher that has failed allows only the end."""
+        progress = self._progress[job]
+        progress.matcher.consume_tokens(job.tokens[progress.seen_tokens :])
+        progress.seen_tokens = len(job.tokens)
+        bits = np.frombuffer(progress.matcher.compute_bitmask(), np.uint8)
+        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_), -np.inf)
+
+    def has_failed(self, job: Job) -> bool:
+        return job in self._progress and self._progress[job].matcher.is_error()
