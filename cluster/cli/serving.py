@@ -53,7 +53,8 @@ def serve(
         with start_cluster(settings, target) as cluster:
             try:
                 signals.check()
-                served, elapsed_s = cluster.deployment.model_name, time.monotonic() - started
+                served = settings.served_model_name or cluster.deployment.model_name
+                elapsed_s = time.monotonic() - started
                 print(f"Baton is ready at {cluster.url} ({served}, started in {elapsed_s:.1f} s)", flush=True)
                 if not detach:
                     cluster.wait()

@@ -22,6 +22,9 @@ class Ending(NamedTuple):
 class CallReader:
     """One object after another. An object in the usual order is streamed; any other is read at its end."""
 
+    _is_announced: bool
+    _is_in_arguments: bool
+
     def __init__(self, names: Container[str], *, parallel: bool) -> None:
         self.calls = 0
         """Those that have been announced."""

@@ -17,6 +17,19 @@ def _shared_gateway(vocabulary):
         yield gateway
 
 
+@pytest.fixture(scope="module")
+def _roomy_gateway(vocabulary):
+    with serving(vocabulary, context_tokens=2048) as gateway:
+        yield gateway
+
+
+@pytest.fixture
+def roomy(_roomy_gateway):
+    """Its context has room for descriptions of tools."""
+    _roomy_gateway.backend.reset()
+    return _roomy_gateway
+
+
 @pytest.fixture
 def gateway(_shared_gateway, caplog):
     _shared_gateway.backend.reset()

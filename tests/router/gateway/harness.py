@@ -7,6 +7,7 @@ import json
 import queue
 import socket
 import threading
+import time
 
 import httpx
 import openai
@@ -166,6 +167,13 @@ def events(response):
     *blocks, rest = response.text.split("\n\n")
     assert rest == ""
     return [b if b == "data: [DONE]" else json.loads(b.removeprefix("data: ")) for b in blocks]
+
+
+def wait_until(condition):
+    deadline_s = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline_s
+        time.sleep(0.01)
 
 
 def error_in(response, status):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from router.backend import Outcome
-from tests.router.gateway.harness import PATIENCE_S, error_in, raw_completion, serving
+from tests.router.gateway.harness import PATIENCE_S, error_in, raw_completion, serving, wait_until
 
 WORD = 26843
 
@@ -23,13 +23,6 @@ def read_until(connection, marker):
         assert chunk, data
         data += chunk
     return data
-
-
-def wait_until(condition):
-    deadline_s = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline_s
-        time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")

@@ -38,6 +38,7 @@ def test_every_option_reaches_the_record(gateway):
         "repetition_penalty": 1.1,
         "min_tokens": 2,
         "ignore_eos": True,
+        "stop_token_ids": (4, 6),
     }
     record = accepted(gateway, gateway.complete(**options, logit_bias={"5": -100}, cache_salt="tenant"))
     assert record.sampling == Sampling(**options, logit_bias=((5, -100.0),))
@@ -115,6 +116,9 @@ BAD_VALUES = {
     "repetition_penalty": [0, 1e-300, 1e300],
     "max_tokens": [0, CONTEXT_TOKENS, 2**64],
     "max_completion_tokens": [CONTEXT_TOKENS],
+    "n": [0, 129, 2**64],
+    "logprobs": [-1, 21, True],
+    "stop_token_ids": [[-1], [49152], 5],
     "min_tokens": [-1, 17, 2**64],
     "seed": ["1", 0.5],
     "priority": ["urgent", 2**63, -(2**63), 0.5, True],
@@ -123,7 +127,7 @@ BAD_VALUES = {
     "cache_salt": [SURROGATE, "x" * 257],
     "stream": ["yes"],
     "stream_options": [[]],
-    "model": [SURROGATE, 1],
+    "model": [1],
     "stop": [1, [1], SURROGATE, [SURROGATE], ["x"] * 33, "x" * 257],
     "logit_bias": [
         *({key: 1} for key in ["49152", "-1", "x", "", "²", "9" * 5000, SURROGATE]),
@@ -167,23 +171,22 @@ def test_a_long_prompt_is_told_the_limit(gateway, prompt):
     assert f"{CONTEXT_TOKENS} tokens" in error["message"]
 
 
-def test_an_unknown_model_is_a_404(gateway):
-    assert refused(gateway, gateway.chat(model="gpt-4"), 404)["code"] == "model_not_found"
+@pytest.mark.parametrize("model", ["gpt-4", SURROGATE], ids=len)
+def test_an_unknown_model_is_a_404(gateway, model):
+    assert refused(gateway, gateway.chat(model=model), 404)["code"] == "model_not_found"
 
 
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"n": 2}, "n"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"stop_token_ids": [1]}, "stop_token_ids"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ({"best_of": 2}, "best_of"),
+        ({"echo": True}, "echo"),
+        ({"chat_template": "{{ messages }}"}, "chat_template"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+        ({"messages": [{"role": "function", "content": "4"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
-        ({"prompt": ["a", "b"]}, "prompt"),
-        ({"prompt": "a", "echo": True}, "echo"),
+        ({"prompt": "a", "suffix": "b"}, "suffix"),
     ],
 )
 def test_what_is_not_honoured_says_so(gateway, fields, param):
@@ -206,7 +209,7 @@ def test_neutral_values_of_unsupported_fields_pass(gateway):
         (b"[]", "invalid_json"),
         (b'{"seed": %s}' % (b"9" * 5000), "invalid_json"),
         (b"[" * 100_000, "limit_exceeded"),
-        (b'{"x": [%s0]}' % (b"0," * 200_000), "limit_exceeded"),
+        (b'{"x": [%s0]}' % (b"0," * 400_000), "limit_exceeded"),
     ],
     ids=range(7),
 )

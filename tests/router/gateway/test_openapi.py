@@ -29,7 +29,12 @@ def test_the_schema_and_the_server_agree(gateway, body, valid):
 def test_no_generated_request_is_a_server_error(gateway, mode):
     gateway.backend.tokens = [26843]
     schema = schemathesis.openapi.from_url(f"http://127.0.0.1:{gateway.port}/openapi.json")
-    for path in ["/v1/chat/completions", "/v1/completions", "/v1/cluster/workers/{worker_id}/drain"]:
+    for path in [
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/tokenize",
+        "/v1/cluster/workers/{worker_id}/drain",
+    ]:
 
         @settings(max_examples=15, suppress_health_check=list(HealthCheck))
         @given(schema[path]["POST"].as_strategy(generation_mode=mode))

@@ -1,0 +1,87 @@
+"""What each way to constrain an answer lets through."""
+
+import json
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from tests.router.gateway.harness import error_in
+
+BYTES = LLTokenizer("byte")
+PERSON = {
+    "type": "object",
+    "properties": {"age": {"$ref": "#/$defs/age"}},
+    "required": ["age"],
+    "additionalProperties": False,
+    "$defs": {"age": {"type": "integer", "minimum": 0}},
+}
+AS_PERSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "p", "schema": PERSON}}}
+TOOLS = [{"function": {"name": "hire", "parameters": PERSON}}, {"function": {"name": "rest"}}]
+HIRE, REST = '{"name": "hire", "arguments": {"age": 3}}', '{"name": "rest", "arguments": {}}'
+NO_PERSON = ['{"age": -1}', "{}", '{"age":  3}', '{\n"age": 3}', ' {"age": 3}', '{"age": 3} ']
+
+
+def matches(grammar, text):
+    matcher = LLMatcher(BYTES, grammar, log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        (AS_PERSON, ['{"age": 3}'], NO_PERSON),
+        ({"guided_json": json.dumps(PERSON)}, ['{"age": 3}'], NO_PERSON),
+        (
+            {"structured_outputs": {"json": {**PERSON, "x-guidance": {"whitespace_flexible": True}}}},
+            ['{"age": 3}'],
+            NO_PERSON,
+        ),
+        ({"response_format": {"type": "json_object"}}, ["{}", '{"a": [1, null]}'], ["[]", "1", "{ }"]),
+        ({"guided_regex": r"\d{2}/é"}, ["12/é"], ["1/é", "12/éa"]),
+        ({"structured_outputs": {"choice": ['a"\\', "é\n", "a.*"]}}, ['a"\\', "é\n", "a.*"], ["a", "ab"]),
+        (
+            {"tools": TOOLS, "tool_choice": "required"},
+            [HIRE, f"{REST}\n{HIRE}"],
+            ["", HIRE.replace("3", "-3")],
+        ),
+        (
+            {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+            [REST],
+            [f"{REST}\n{HIRE}"],
+        ),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "hire"}}}, [HIRE], [REST]),
+        (
+            {"tools": TOOLS, **AS_PERSON},
+            ['{"age": 3}', f"<tool_call>\n{HIRE}\n</tool_call>"],
+            ["Hello", HIRE],
+        ),
+    ],
+)
+def test_a_constraint_becomes_the_records_grammar(roomy, fields, good, bad):
+    assert roomy.chat(**fields).status_code == 200
+    grammar = roomy.record().sampling.grammar
+    assert [text for text in good + bad if matches(grammar, text)] == good
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        ({"guided_json": {"type": "unicorn"}}, "guided_json", "unicorn"),
+        ({"guided_json": {"$ref": "#/nowhere"}}, "guided_json", "nowhere"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "guided_json", "uniqueItems"),
+        ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "guided_json", "minimum"),
+        ({"guided_json": "{"}, "guided_json", "not a JSON object"),
+        ({"guided_regex": "("}, "guided_regex", "cannot be enforced"),
+        ({"guided_choice": []}, "guided_choice", "at least 1"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "one constraint"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
+        ({"tool_choice": "required"}, "tool_choice", "needs tools"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "fire"}}}, "tool_choice", "not among"),
+        ({"tools": TOOLS * 2}, "tools[2].function.name", "earlier tool"),
+    ],
+)
+def test_a_constraint_that_cannot_hold_is_a_400(roomy, fields, param, cause):
+    error = error_in(roomy.chat(**fields), 400)
+    assert error["param"] == param
+    assert cause in error["message"]
+    assert roomy.backend.records.empty()
