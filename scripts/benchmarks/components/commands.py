@@ -7,6 +7,7 @@ from scripts.benchmarks import options
 from scripts.benchmarks.components import gateway as gateway_benchmark
 from scripts.benchmarks.components import handoff as handoff_benchmark
 from scripts.benchmarks.components import mooncake as mooncake_benchmark
+from scripts.benchmarks.components import sampling as sampling_benchmark
 from scripts.benchmarks.components import scheduler as scheduler_benchmark
 from scripts.benchmarks.components import step as step_benchmark
 from scripts.benchmarks.traces import TRACES, TraceMissingError
@@ -21,6 +22,11 @@ def scheduler() -> None:
 def step(model: options.Model = DEFAULT_MODEL) -> None:
     """The share of a decode step of 8 streams that is spent outside llama.cpp."""
     print(step_benchmark.measure(inspect_model(pull(model))).markdown(), flush=True)
+
+
+def sampling(model: options.Model = DEFAULT_MODEL) -> None:
+    """What default sampling and a JSON schema cost in decode throughput, against greedy."""
+    print(sampling_benchmark.measure(inspect_model(pull(model))).markdown(), flush=True)
 
 
 def handoff(model: options.Model = DEFAULT_MODEL) -> None:
@@ -44,12 +50,13 @@ def mooncake(folder: options.Traces = None) -> None:
 
 
 def components(folder: options.Traces = None, model: options.Model = DEFAULT_MODEL) -> None:
-    """Run scheduler, step, handoff, gateway and mooncake. They save nothing; keep the machine idle."""
+    """Run scheduler, step, sampling, handoff, gateway and mooncake on an idle machine. They save nothing."""
     scheduler()
     step(model)
+    sampling(model)
     handoff(model)
     gateway()
     mooncake(folder)
 
 
-COMMANDS = (components, scheduler, step, handoff, gateway, mooncake)
+COMMANDS = (components, scheduler, step, sampling, handoff, gateway, mooncake)

@@ -11,7 +11,7 @@ receives, one for each token. The CPU time is the whole router process's, the ke
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -58,11 +58,18 @@ class Streamed:
 
 class _Words:
     token_bytes = tuple(f" word{token}".encode() for token in range(VOCABULARY_SIZE))
+    control_spellings: Mapping[int, str] = {}
     chat_template = None
     bos_text = eos_text = ""
 
     def tokenize(self, text: str) -> list[int]:
         return [int(word.removeprefix("word")) for word in text.split()]
+
+    def tokenize_part(self, text: str, *, parse_control: bool) -> list[int]:
+        return self.tokenize(text)
+
+    def opened(self, tokens: list[int]) -> list[int]:
+        return tokens
 
 
 class _PacedWorkers:

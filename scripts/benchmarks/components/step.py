@@ -9,7 +9,7 @@ The share is taken on the wall clock, and on the CPU clock, which adds the worke
 of the two is held against the target. Both are ratios of sums, so a rare slow step counts.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -64,14 +64,21 @@ def overhead(passes: Sequence[Pass]) -> Overhead:
 
 
 def measure(model: ModelInfo) -> Table:
+    rows = list(map(_row, _SAMPLINGS, decode_with(model, _SAMPLINGS.values(), _TOKENS)))
+    header = ["Sampling", "Steps", "Mean step", "Outside, wall clock", "Outside, CPU clock"]
+    return Table(f"Outside llama.cpp in a decode step of {STREAMS} streams", header, rows, [model.path.name])
+
+
+def decode_with(model: ModelInfo, samplings: Iterable[Mapping[str, object]], tokens: int) -> list[Overhead]:
+    """One worker decodes with each set of request fields in turn."""
     router_core, worker_core = two_cores()
     words, random = word_tokens(model.path), Random("step")
-    rows = []
+    found = []
     with pinned(router_core), router_on(router_core, model, RouterSettings()) as rig:
         spec = rig.worker_spec(Role.DECODE, WorkerSettings(threads=1))
         with child(partial(TimedWorker, spec, rig.endpoint), worker_core) as worker:
             rig.wait_for(1, [worker])
-            for name, sampling in _SAMPLINGS.items():
+            for sampling in samplings:
                 requests = [
                     {"prompt": text(words, random, _PROMPT_TOKENS), "max_tokens": _MAX_TOKENS, **sampling}
                     for _ in range(STREAMS)
@@ -79,10 +86,9 @@ def measure(model: ModelInfo) -> Table:
                 with open_streams(rig.http_port, requests) as streams:
                     streams.read_until_each_has(1)
                     worker.ask(TimedWorker.take_passes)
-                    streams.read_until_each_has(_TOKENS)
-                    rows.append(_row(name, overhead(worker.ask(TimedWorker.take_passes))))
-    header = ["Sampling", "Steps", "Mean step", "Outside, wall clock", "Outside, CPU clock"]
-    return Table(f"Outside llama.cpp in a decode step of {STREAMS} streams", header, rows, [model.path.name])
+                    streams.read_until_each_has(tokens)
+                    found.append(overhead(worker.ask(TimedWorker.take_passes)))
+    return found
 
 
 def _row(name: str, found: Overhead) -> Row:

@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from scripts.benchmarks.components import gateway, scheduler, step
+from scripts.benchmarks.components import gateway, sampling, scheduler, step
 from scripts.benchmarks.components.streams import EventCounter
 from scripts.benchmarks.components.timed_worker import Pass
 from scripts.benchmarks.errors import BenchmarkError
@@ -51,6 +51,16 @@ def test_the_gateway_is_judged_on_cpu_time_alone_only_if_it_had_time_to_spare(to
     assert [row.target and row.target.is_met for row in table.rows[:3]] == verdicts
     assert ("rests on the router's CPU time" in table.markdown()) == (verdicts[0] is None)
     assert table.markdown().count("| missed |") == verdicts.count(False)
+
+
+def test_sampling_is_compared_within_each_round_so_that_a_slow_spell_cancels_out():
+    greedy_s = [0.020, 0.040, 0.020]
+    rounds = [[step_s, step_s / 0.97, step_s / 0.88] for step_s in greedy_s]
+    rounds[2][1] *= 2
+    greedy, default, schema = sampling.tabulate(rounds).rows
+    assert (greedy.cells[1], greedy.target) == ("400", None)
+    assert (default.cells[2], default.target.is_met) == ("3.0%", True)
+    assert (schema.cells[2], schema.target.is_met) == ("12.0%", False)
 
 
 def test_the_scheduler_stays_full_while_requests_come_and_go():
