@@ -1,16 +1,22 @@
 """Reads the file that `chat_template` names."""
 
+import re
 from pathlib import Path
 
 from cluster.errors import SettingsError
 from cluster.settings.text_file import read_text_file
 from router.gateway.template import ChatTemplate
 
+_JSON = re.compile(r'\s*(?:\{\s*)?"')
+
 
 def read_chat_template(path: Path) -> str:
     source = read_text_file(path.expanduser())
-    if "messages" not in source or source.lstrip().startswith(('{"', "{\n", "{\r", "{ ")):
+    if _JSON.match(source):
+        raise SettingsError(f"chat_template: {path} is JSON. Save the template as plain text, unescaped.")
+    if "messages" not in source:
         raise SettingsError(f"chat_template: {path} is not a Jinja template that reads `messages`.")
     if problem := ChatTemplate(source, "", "").problem:
         raise SettingsError(f"chat_template: {path}: {problem}.")
-    return source
+    # Blank lines after the last block are an editor's, and would end every prompt.
+    return source.rstrip() if source.rstrip().endswith(("%}", "#}")) else source

@@ -10,7 +10,7 @@ from typing import Any
 from router.gateway import grammars
 from router.gateway.chat_schema import ChatBody, Conversation, Function, Message, NamedChoice, Tool, ToolCall
 from router.gateway.control_tokens import ControlTokens
-from router.gateway.errors import invalid, unsupported
+from router.gateway.errors import ApiError, invalid, unsupported
 from router.gateway.grammars import Grammar
 from router.gateway.parsing import reasoning
 from router.gateway.parsing.base import Parser, PlainText
@@ -20,7 +20,7 @@ from router.gateway.parsing.llama3 import Llama3Parser
 from router.gateway.parsing.reasoning import ReasoningParser
 from router.gateway.structure import answer_grammar, answer_schemas
 from router.gateway.template import ChatTemplate
-from router.gateway.tool_styles import Turn, detect_style, one_call_a_turn, spell_out
+from router.gateway.tool_styles import Turn, detect_style, one_call_a_turn, spell_out, without_system_turns
 from router.gateway.vocabulary import Vocabulary
 
 _NOT_FOR_CLIENTS = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
@@ -40,15 +40,21 @@ class ChatFormat:
     def __init__(self, vocabulary: Vocabulary, template_override: str | None) -> None:
         source = template_override or vocabulary.chat_template
         self._template = ChatTemplate(source, vocabulary.bos_text, vocabulary.eos_text)
-        self._control = ControlTokens(vocabulary)
+        self._control = ControlTokens(vocabulary, self._template.source)
         self.tokenize = self._control.tokenize
         self._style = detect_style(self._template)
         self._can_think = reasoning.CLOSE in self._template.source or reasoning.OPEN in self._template.source
+        hello = [{"role": "user", "content": "Hello"}]
+        # A template that was written for tools alone loops over them without asking whether there are any.
+        self._no_tools: list[Any] | None = None if self._template.attempt(hello) else []
+        self._refuses_system = bool(self._template.attempt(hello)) and not self._template.attempt(
+            [{"role": "system", "content": "Be brief."}, *hello]
+        )
 
     def plan(self, body: ChatBody) -> ChatPlan:
         functions = _callable_functions(body)
         grammar, call_parser = self._constraint(body, functions)
-        text = self.render(body, body.tools if functions else [])
+        text = self.render(body, body.tools if functions else [], answers_at_once=grammar is not None)
         is_thinking = self._can_think and text.rstrip().endswith(reasoning.OPEN)
         if grammar and is_thinking:
             # The grammar holds from the first token, so the thought that the template opened stays empty.
@@ -62,15 +68,31 @@ class ChatFormat:
 
         return ChatPlan(text, grammar, new_parser if call_parser or may_think else None)
 
-    def render(self, conversation: Conversation, offered: Sequence[Tool]) -> str:
+    def render(
+        self, conversation: Conversation, offered: Sequence[Tool], *, answers_at_once: bool = False
+    ) -> str:
+        """`answers_at_once` turns thinking off in the way that the model was trained on, if it has one."""
         turns = [_turn(message, index) for index, message in enumerate(conversation.messages)]
         tools = [_described(tool.function) for tool in offered]
-        if not self._style.is_native:
-            turns, tools = spell_out(turns, tools), []
-        elif self._style.has_one_call_a_turn:
-            turns = one_call_a_turn(turns)
-        variables = self._variables(conversation) | {"tools": tools or None}
-        return self._template.render(self._control.shield(turns), **self._control.shield(variables))
+        variables = ({"enable_thinking": False} if answers_at_once else {}) | self._variables(conversation)
+        if self._style.has_one_call_a_turn:
+            return self._render(one_call_a_turn(turns), tools, variables)
+        if self._style.is_native:
+            # Hermes' own template fails on some valid schemas. Spelled out, calls have the same format.
+            with suppress(ApiError):
+                return self._render(turns, tools, variables)
+        return self._render(spell_out(turns, tools), [], variables)
+
+    def _render(self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        if self._refuses_system:
+            turns = without_system_turns(turns)
+        variables = variables | {"tools": tools or self._no_tools}
+        try:
+            return self._template.render(self._control.shield(turns), **self._control.shield(variables))
+        except ApiError as error:
+            # The template may have quoted the client.
+            error.args = (self._control.unmarked(str(error)),)
+            raise
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         for name in sorted(_NOT_FOR_CLIENTS & conversation.chat_template_kwargs.keys()):

@@ -6,26 +6,28 @@ whole afterwards is the template's own.
 
 import re
 import secrets
-from collections.abc import Iterable
+import string
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
+from router.gateway.parsing import reasoning
 from router.gateway.vocabulary import Vocabulary
 
 _USUAL_OPENING = "<|"
+_DELETED = re.compile(r"""replace\(\s*(["'])([^"'\\]+)\1\s*,\s*(?:""|'')""")
 
 
 class ControlTokens:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, template_source: str) -> None:
         self._vocabulary = vocabulary
         # A single character has no inside, and a blank may be a model's ordinary one.
         spellings = {each for each in vocabulary.control_spellings.values() if len(each.strip()) > 1}
         self._whole = re.compile(f"({_longest_of(spellings)})")
-        # Marking the opening alone also covers a spelling that the template joins from pieces.
-        starts = {_USUAL_OPENING if each.startswith(_USUAL_OPENING) else each for each in spellings}
-        self._start = re.compile(f"(?=(?:{_longest_of(starts)})).", re.DOTALL)
+        self._start = _starts_of(spellings, template_source)
         # Digits pass unchanged through `tojson`, `trim` and changes of case.
         self._mark = f"{secrets.randbits(96):029}"
+        self._marked_tag = re.compile(rf"<{self._mark}(\|[^<>\s]{{1,64}}>)")
 
     def shield(self, value: Any) -> Any:
         """A JSON value, with marks in all its strings."""
@@ -44,17 +46,50 @@ class ControlTokens:
         """Of a rendered prompt."""
         if self._mark not in text:
             return self._vocabulary.tokenize(text)
+        parts = self._whole.split(text)
+        for at in range(0, len(parts), 2):
+            if self._mark in parts[at]:
+                # Some control tokens, such as Phi-3's, swallow the blanks beside them.
+                if at and self._is_one_token(f"{parts[at - 1]}\n"):
+                    parts[at] = parts[at].lstrip(string.whitespace)
+                if at + 1 < len(parts) and self._is_one_token(f"\n{parts[at + 1]}"):
+                    parts[at] = parts[at].rstrip(string.whitespace)
         tokens: list[int] = []
-        for is_marked, parts in groupby(self._whole.split(text), key=lambda part: self._mark in part):
-            tokens += self._vocabulary.tokenize_part(
-                self.unmarked("".join(parts)), parse_control=not is_marked
-            )
+        for is_marked, run in groupby(parts, key=lambda part: self._mark in part):
+            for piece in self._cut_added_tokens("".join(run)):
+                tokens += self._vocabulary.tokenize_part(self.unmarked(piece), parse_control=not is_marked)
         return self._vocabulary.opened(tokens)
+
+    def _cut_added_tokens(self, text: str) -> Iterator[str]:
+        """Some files, such as Command R's, do not flag turn markers as control, so they match in any text."""
+        start = 0
+        for tag in self._marked_tag.finditer(text):
+            if self._is_one_token(f"<{tag[1]}"):
+                yield text[start : tag.start(1)]
+                start = tag.start(1)
+        yield text[start:]
+
+    def _is_one_token(self, text: str) -> bool:
+        return len(self._vocabulary.tokenize_part(text, parse_control=True)) == 1
+
+
+def _starts_of(spellings: set[str], template_source: str) -> re.Pattern[str]:
+    """Matches the first character of a spelling, and of whatever the template could make into one.
+
+    Templates change case, join one text to the next, and delete switches such as `/think`.
+    """
+    starts = {_USUAL_OPENING if each.startswith(_USUAL_OPENING) else each for each in spellings}
+    # Not those that begin like a word or a blank: a role or a key could end in one.
+    heads = {each[:end] for each in starts if re.match(r"[^\w\s]", each) for end in range(1, len(each))}
+    deleted = {match[2] for match in _DELETED.finditer(template_source)}
+    # Templates look for the end of a thought, so `/think` inside that one is left alone.
+    unfinished = rf"(?!{reasoning.CLOSE}){_longest_of(heads)}(?:{_longest_of(deleted)}|\s*\Z)"
+    return re.compile(f"(?={_longest_of(starts)}|{unfinished}).", re.DOTALL | re.IGNORECASE)
 
 
 def _longest_of(words: Iterable[str]) -> str:
     """As a trie: some vocabularies have thousands, and a plain alternation would try each in turn."""
-    branches = []
+    branches: list[str] = []
     words = sorted(words)
     for first, group in groupby(filter(None, words), key=lambda word: word[0]):
         branches.append(re.escape(first) + _longest_of(word[1:] for word in group))

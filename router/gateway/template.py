@@ -10,7 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from router.gateway.errors import invalid
+from router.gateway.errors import ApiError, invalid
 
 
 class _GenerationBlock(Extension):
@@ -68,3 +68,10 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and can fail in any way that Python can.
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
+
+    def attempt(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
+        """To find out what the template can do. Empty if it refuses."""
+        try:
+            return self.render(messages, **variables)
+        except ApiError:
+            return ""

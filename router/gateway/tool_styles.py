@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from router.gateway.errors import ApiError
 from router.gateway.parsing import hermes
 from router.gateway.parsing.base import Parser
 from router.gateway.parsing.calls import CallReader
@@ -50,10 +49,7 @@ def detect_style(template: ChatTemplate) -> ToolStyle:
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "resulted", "tool_call_id": call["id"]},
     ]
-    try:
-        text = template.render(turns, tools=tools)
-    except ApiError:
-        text = ""
+    text = template.attempt(turns, tools=tools)
     if "offered" in text and "resulted" in text:
         if re.search(hermes.OPEN + r'\s*\{\s*"name": ?"called"', text):
             return ToolStyle(HermesParser, is_native=True)
@@ -93,6 +89,21 @@ def spell_out(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
         parts = [plain[0]["content"], instructions]
         plain[0]["content"] = "\n\n".join(parts if plain[0]["role"] == "system" else reversed(parts))
     return plain
+
+
+def without_system_turns(turns: Sequence[Turn]) -> list[Turn]:
+    """For a template that has no such role, as Gemma 2's: the user says it first."""
+    merged: list[Turn] = []
+    follows_system = False
+    for turn in turns:
+        if is_system := turn["role"] == "system":
+            turn = {**turn, "role": "user"}
+        if (follows_system or is_system) and merged and merged[-1]["role"] == turn["role"]:
+            merged[-1]["content"] += f"\n\n{turn['content']}"
+        else:
+            merged.append(dict(turn))
+        follows_system = is_system
+    return merged
 
 
 def _json(value: object) -> str:

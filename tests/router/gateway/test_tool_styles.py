@@ -1,0 +1,104 @@
+from types import SimpleNamespace
+
+import pytest
+
+from router.gateway.chat import ChatFormat
+from router.gateway.chat_schema import ChatBody
+from router.gateway.errors import ApiError
+from router.gateway.parsing.hermes import HermesParser
+from router.gateway.parsing.llama3 import Llama3Parser
+from router.gateway.template import ChatTemplate
+from router.gateway.tool_styles import detect_style
+
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+STRICT = (
+    "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+    "{{ raise_exception('Out of turn: ' + m.content) }}{% endif %}{% endfor %}" + PLAIN
+)
+THINKER = PLAIN + "{% if enable_thinking is false %}<think></think>{% endif %}"
+
+
+def knowing_tools(call, tool="{{ t.function.name }}"):
+    return (
+        f"{{% for t in tools %}}[tool]{tool}{{% endfor %}}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        f"{{% for c in m.tool_calls %}}{call}{{% endfor %}}{{% endfor %}}"
+    )
+
+
+HERMES_CALL = "<tool_call>{{ c.function | tojson }}</tool_call>"
+HERMES = knowing_tools(HERMES_CALL)
+LLAMA = knowing_tools(
+    "{% if loop.length > 1 %}{{ raise_exception('One at a time') }}{% endif %}"
+    "<|end_header_id|>{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}"
+)
+XML = knowing_tools("<tool_call><function={{ c.function.name }}></tool_call>")
+
+ASK = {"role": "user", "content": "Weather?"}
+TOOLS = [{"function": {"name": "weather", "parameters": {"properties": {"city": {"type": ["string"]}}}}}]
+CALLS = [{"function": {"name": "weather", "arguments": f'{{"city":"{city}"}}'}} for city in ("Rome", "Oslo")]
+HISTORY = [
+    {"role": "system", "content": "Be brief."},
+    ASK,
+    {"role": "assistant", "tool_calls": CALLS},
+    {"role": "tool", "content": "warm"},
+    {"role": "tool", "content": "cold"},
+    {"role": "user", "content": "Thanks"},
+]
+
+
+def prompt(source, messages, **fields):
+    vocabulary = SimpleNamespace(control_spellings={0: "<|end|>"}, bos_text="", eos_text="")
+    return ChatFormat(vocabulary, source).plan(ChatBody.parse({"messages": messages, **fields})).text
+
+
+@pytest.mark.parametrize(
+    ("source", "parser", "is_native"),
+    [
+        (HERMES, HermesParser, True),
+        (LLAMA, Llama3Parser, True),
+        (XML, HermesParser, False),
+        (PLAIN, HermesParser, False),
+        (STRICT, HermesParser, False),
+        (None, HermesParser, False),
+    ],
+)
+def test_a_style_is_native_only_if_a_parser_reads_its_calls(source, parser, is_native):
+    style = detect_style(ChatTemplate(source, "", ""))
+    assert (style.parser, style.is_native) == (parser, is_native)
+
+
+@pytest.mark.parametrize("source", [HERMES, LLAMA, XML, PLAIN, STRICT])
+@pytest.mark.parametrize("choice", ["auto", "required", "none"])
+def test_every_template_is_told_the_whole_history_in_order(source, choice):
+    text = prompt(source, HISTORY, tools=TOOLS, tool_choice=choice)
+    words = ["Be brief.", "Weather?", '{"city": "Rome"}', '{"city": "Oslo"}', "warm", "cold", "Thanks"]
+    assert sorted(words, key=text.index) == words
+    assert ("weather" in text.partition("Weather?")[0]) == (choice != "none")
+
+
+def test_a_template_that_loops_over_tools_serves_a_chat_without_any():
+    assert prompt(HERMES, [ASK]) == "[user]Weather?"
+
+
+def test_tools_are_spelled_out_if_the_template_fails_on_their_schema():
+    source = knowing_tools(HERMES_CALL, "{{ t.function.name + t.function.parameters.properties.city.type }}")
+    assert detect_style(ChatTemplate(source, "", "")).is_native
+    assert '"type": ["string"]' in prompt(source, [ASK], tools=TOOLS)
+
+
+def test_the_user_speaks_for_the_system_only_if_the_template_has_no_such_role():
+    assert prompt(STRICT, HISTORY[:2]) == "[user]Be brief.\n\nWeather?"
+    assert prompt(PLAIN, HISTORY[:2]) == "[system]Be brief.[user]Weather?"
+
+
+def test_a_refusal_quotes_the_client_as_written():
+    with pytest.raises(ApiError, match=r"Out of turn: <\|end\|>$"):
+        prompt(STRICT, [{"role": "assistant", "content": "<|end|>"}])
+
+
+def test_a_forced_call_comes_without_a_thought():
+    assert prompt(THINKER, [ASK], tools=TOOLS).endswith("Weather?")
+    assert prompt(THINKER, [ASK], tools=TOOLS, tool_choice="required").endswith("<think></think>")
+    opened = prompt(PLAIN + "<think>", [ASK], tools=TOOLS, tool_choice="required")
+    assert opened.endswith("<think>\n</think>\n\n")
