@@ -16,7 +16,7 @@ from router.gateway.parsing import reasoning
 from router.gateway.parsing.base import Parser, PlainText
 from router.gateway.parsing.calls import CallReader
 from router.gateway.parsing.hermes import HermesParser
-from router.gateway.parsing.llama3 import Llama3Parser
+from router.gateway.parsing.llama3 import ForcedCallParser
 from router.gateway.parsing.reasoning import ReasoningParser
 from router.gateway.structure import answer_grammar, answer_schemas
 from router.gateway.template import ChatTemplate
@@ -113,7 +113,7 @@ class ChatFormat:
             return grammar, None
         if body.tool_choice != "auto":
             parallel = body.parallel_tool_calls and body.tool_choice == "required"
-            return grammars.for_calls(functions, parallel=parallel), Llama3Parser
+            return grammars.for_calls(functions, parallel=parallel), ForcedCallParser
         if grammar is None:
             return None, self._style.parser
         if schema := answer_schemas(body).get(grammar.param):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, Tag
+from pydantic import Field, Tag, model_validator
 
 from router.gateway import unsupported
 from router.gateway.fields import LIST, OBJECT, STRING, FreeObject, JsonObject, Text, either
@@ -14,8 +14,15 @@ FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
 class TextPart(JsonObject):
-    type: Literal["text"]
+    type: Literal["text", "refusal"]
     text: Text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_refusal_as_text(cls, fields: object) -> object:
+        if isinstance(fields, dict) and fields.get("type") == "refusal":
+            return {"type": "refusal", "text": fields.get("refusal")}
+        return fields
 
 
 class CalledFunction(JsonObject):

@@ -90,7 +90,8 @@ class Choice:
         assert self.ended
         if self._is_silent:
             return Outcome.LENGTH
-        return "tool_calls" if self._has_called and self.ended.outcome is Outcome.STOP else self.ended.outcome
+        is_complete = self.ended.outcome is Outcome.STOP and not self._text.stopped
+        return "tool_calls" if self._has_called and is_complete else self.ended.outcome
 
     def on_token(self, token: int, scores: Scores | None) -> None:
         if self._is_plain:

@@ -14,9 +14,15 @@ from router.gateway.parsing import hermes
 
 Schema = Mapping[str, Any]
 
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""No blank is left to the model's choice, so a weak one cannot spend its tokens on them."""
-_NO_ARGUMENTS: Schema = {"properties": {}, "additionalProperties": False}
+_OPTIONS = {
+    # No blank is left to the model's choice, so a weak one cannot spend its tokens on them.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Pydantic writes tagged unions so. Their branches cannot overlap, but llguidance does not see that.
+    "coerce_one_of": True,
+}
+_ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf"}
 _LONGEST_REASON = 300
 
 
@@ -41,7 +47,7 @@ def _bytes_tokenizer() -> LLTokenizer:
 
 
 def json_rule(schema: Schema) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+    return f"%json {json.dumps({**schema, 'x-guidance': _OPTIONS})}"
 
 
 def for_schema(schema: Schema, param: str) -> Grammar:
@@ -80,8 +86,14 @@ def _call_rules(parameters: Mapping[str, Schema | None]) -> list[str]:
     for index, (name, schema) in enumerate(parameters.items()):
         head = _literal(f'{{"name": "{name}", "arguments": ')
         rules.append(f'call{index}: {head} arguments{index} "}}"')
-        rules.append(f"arguments{index}: {json_rule({**(schema or _NO_ARGUMENTS), 'type': 'object'})}")
+        rules.append(f"arguments{index}: {json_rule(_arguments(schema or {'properties': {}}))}")
     return rules
+
+
+def _arguments(schema: Schema) -> Schema:
+    """A function takes only the arguments that it names, unless its schema says otherwise."""
+    is_closed = "properties" in schema and not _ADDS_PROPERTIES & schema.keys()
+    return {"additionalProperties": not is_closed, **schema, "type": "object"}
 
 
 def _repeated(rule: str, parallel: bool) -> str:

@@ -73,7 +73,7 @@ def refuse_unsupported_messages(messages: object) -> None:
         if message.get("role") == "function":
             raise unsupported(path + "role", "the role 'function' is not supported. Use 'tool'.")
         for part_index, part in _objects_in(message.get("content")):
-            if part.get("type") not in ("text", None):
+            if part.get("type") not in ("text", "refusal", None):
                 raise unsupported(
                     f"{path}content[{part_index}].type",
                     "only text parts are supported, not images, audio or files.",

@@ -1,7 +1,4 @@
-"""Llama 3: the answer is either text, or nothing but calls as `{"name": ..., "parameters": {...}}`.
-
-Forced calls are written in this way too, whatever the model.
-"""
+"""Llama 3: the answer is either text, or nothing but calls as `{"name": ..., "parameters": {...}}`."""
 
 from router.gateway.delta import Delta
 from router.gateway.parsing.calls import CallReader
@@ -35,3 +32,10 @@ class Llama3Parser:
 
     def finish(self, delta: Delta) -> None:
         delta.text += self._reader.give_up() or ""
+
+
+class ForcedCallParser(Llama3Parser):
+    """A grammar holds any model to this form."""
+
+    def finish(self, delta: Delta) -> None:
+        """What is held back is the start of a call that was cut short, and no text."""

@@ -94,7 +94,7 @@ def test_prompt_forms(gateway, prompt):
 
 
 def test_chat_uses_the_models_template_and_all_the_room_left(gateway, vocabulary):
-    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    parts = [{"type": "text", "text": "One"}, {"type": "refusal", "refusal": "Two"}]
     messages = [
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": parts, "name": None},

@@ -18,7 +18,12 @@ PERSON = {
 AS_PERSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "p", "schema": PERSON}}}
 TOOLS = [{"function": {"name": "hire", "parameters": PERSON}}, {"function": {"name": "rest"}}]
 HIRE, REST = '{"name": "hire", "arguments": {"age": 3}}', '{"name": "rest", "arguments": {}}'
+REST_WELL = '{"name": "rest", "arguments": {"well": true}}'
 NO_PERSON = ['{"age": -1}', "{}", '{"age":  3}', '{\n"age": 3}', ' {"age": 3}', '{"age": 3} ']
+
+
+def forced(parameters):
+    return {"tools": [{"function": {"name": "rest", "parameters": parameters}}], "tool_choice": "required"}
 
 
 def matches(grammar, text):
@@ -37,6 +42,14 @@ def matches(grammar, text):
             NO_PERSON,
         ),
         ({"response_format": {"type": "json_object"}}, ["{}", '{"a": [1, null]}'], ["[]", "1", "{ }"]),
+        (
+            {"guided_json": {"oneOf": [PERSON, {"$ref": "#/$defs/age"}], "$defs": PERSON["$defs"]}},
+            ["3"],
+            ["{}"],
+        ),
+        (forced({"properties": {}}), [REST], [REST_WELL]),
+        (forced({"properties": {}, "additionalProperties": True}), [REST, REST_WELL], []),
+        (forced({"type": "object"}), [REST, REST_WELL], []),
         ({"guided_regex": r"\d{2}/é"}, ["12/é"], ["1/é", "12/éa"]),
         ({"structured_outputs": {"choice": ['a"\\', "é\n", "a.*"]}}, ['a"\\', "é\n", "a.*"], ["a", "ab"]),
         (

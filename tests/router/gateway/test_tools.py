@@ -68,6 +68,16 @@ def test_a_call_that_is_cut_short_says_length(roomy, vocabulary):
     assert ask(roomy, tools=TOOLS, tool_choice="required").finish_reason == "length"
 
 
+def test_a_forced_call_that_is_cut_before_its_name_leaves_no_text(roomy, vocabulary):
+    roomy.backend.tokens, roomy.backend.outcome = vocabulary.tokenize('{"name": "wea'), Outcome.LENGTH
+    assert ask(roomy, tools=TOOLS, tool_choice="required").message.content == ""
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_passed_off_as_whole(roomy, vocabulary):
+    roomy.backend.tokens = vocabulary.tokenize(call(ROME))
+    assert ask(roomy, tools=TOOLS, tool_choice="required", stop='me"}').finish_reason == "stop"
+
+
 def test_an_answer_can_go_back_into_the_history_with_its_result(roomy, vocabulary):
     roomy.backend.tokens = vocabulary.tokenize(marked(ROME))
     message = ask(roomy, tools=TOOLS).message
