@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 import llama_cpp
 import numpy as np
 from llguidance import LLTokenizer
-from llguidance.llamacpp import lltokenizer_from_vocab
 
 from workers.engine import library
 from workers.engine.calls import TILE_TOKENS, exact_calls, fast_calls, one_call, scoring_calls
+from workers.engine.grammar_tokenizer import grammar_tokenizer
 from workers.engine.interface import Bytes, Chunk, EngineError, Layout, Logits
+from workers.engine.vocabulary import Vocabulary
 from workers.model import ModelError, ModelInfo
 from workers.settings import EngineSettings
 
@@ -47,7 +48,7 @@ class LlamaEngine:
         loaded = llama_cpp.llama_model_load_from_file(bytes(model.path), library.model_parameters(gpu_layers))
         if not loaded:
             raise ModelError(f"cannot load {model.path}: {library.last_error()}")
-        self._model = loaded
+        self._model, self._path = loaded, model.path
         has_cpu_layers = 0 <= gpu_layers <= llama_cpp.llama_model_n_layer(loaded)
         self._split_calls = (
             exact_calls if settings.deterministic else fast_calls if has_cpu_layers else one_call
@@ -74,7 +75,7 @@ class LlamaEngine:
         memory, batch = llama_cpp.llama_get_memory(context), llama_cpp.llama_batch_ext_init(context)
         vocabulary = llama_cpp.llama_model_get_vocab(self._model)
         assert memory and batch and vocabulary
-        self._memory, self._batch, self._vocabulary = memory, batch, vocabulary
+        self._memory, self._batch = memory, batch
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.end_tokens = frozenset(
             token for token in range(self._vocabulary_size) if llama_cpp.llama_vocab_is_eog(vocabulary, token)
@@ -101,7 +102,7 @@ class LlamaEngine:
             yield from map(self._logits, range(len(call[0].tokens)))
 
     def grammar_tokenizer(self) -> LLTokenizer:
-        return lltokenizer_from_vocab(self._vocabulary, eos_token=sorted(self.end_tokens) or None)
+        return grammar_tokenizer(Vocabulary(self._path))
 
     def _process(self, chunks: Sequence[Chunk], *, all_logits: bool = False) -> dict[int, Logits]:
         batch, position = self._batch, llama_cpp.llama_pos()

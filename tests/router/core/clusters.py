@@ -1,6 +1,7 @@
 """Small simulated clusters, and what must be true of any of them."""
 
 import random
+from dataclasses import replace
 from itertools import count
 
 from router.backend import Outcome
@@ -26,6 +27,10 @@ def record(prompt=40, max_tokens=20, *, ignore_eos=True, **urgency):
     tokens = text(prompt, f"prompt {number}") if isinstance(prompt, int) else prompt
     sampling = Sampling(max_tokens, temperature=0, ignore_eos=ignore_eos)
     return Record(f"request-{number}", tokens, sampling, Urgency(**urgency))
+
+
+def asking(record, **sampling):
+    return replace(record, sampling=replace(record.sampling, **sampling))
 
 
 def expected_output(record):

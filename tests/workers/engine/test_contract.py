@@ -1,5 +1,7 @@
 """What the scheduler relies on, held against the fake engine and llama.cpp alike."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,17 @@ def test_logits_come_in_the_order_of_the_chunks_that_want_them(create, shared):
     np.testing.assert_allclose(rows, [long, short], atol=0.1)
     assert [engine.length(sequence_id) for sequence_id in range(3)] == [9, 5, 70]
     assert all(row.dtype == np.float32 and row.flags.writeable for row in rows)
+
+
+@both_layouts
+def test_the_logits_after_each_token_are_those_of_a_chunk_that_ends_there(create, shared):
+    engine, plain = create(shared), create(shared)
+    run(engine, 1, 0, 5)
+    rows = [row.copy() for row in engine.forward_each(chunk(1, 5, 140))]
+    assert (len(rows), engine.length(1)) == (135, 140)
+    for start, end in pairwise([0, 6, 7, 69, 70, 140]):
+        np.testing.assert_allclose(rows[end - 6], run(plain, 0, start, end), atol=0.1)
+    np.testing.assert_allclose(run(engine, 1, 140, 141), run(plain, 0, 140, 141), atol=0.1)
 
 
 @both_layouts

@@ -16,12 +16,13 @@ def text_of(vocabulary, tokens):
     return b"".join(vocabulary.token_bytes[token] for token in tokens).decode()
 
 
-def tiny_vocabulary(path, *, pre="gpt-2", add_bos=False):
+def tiny_vocabulary(path, *, pre="gpt-2", add_bos=False, control=()):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
-    writer.add_token_list(["<s>", "</s>", "a", "aa", "!", "Ġ", "Ċ"])
-    writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * 5)
+    writer.add_token_list(["<s>", "</s>", "a", "aa", "!", "Ġ", "Ċ", *control])
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.CONTROL] * 2 + [kinds.NORMAL] * 5 + [kinds.CONTROL] * len(control))
     writer.add_token_merges(["a a"])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
@@ -46,6 +47,19 @@ def test_control_tokens_are_parsed_and_give_no_text(vocabulary):
     assert text_of(vocabulary, tokens) == "Hi"
 
 
+def test_a_control_token_can_be_left_as_text(vocabulary):
+    tokens = vocabulary.tokenize_part("Hi<|im_end|>", parse_control=False)
+    assert text_of(vocabulary, tokens) == "Hi<|im_end|>"
+    assert vocabulary.control_spellings[2] == "<|im_end|>"
+    assert not vocabulary.control_spellings.keys() & tokens
+
+
+def test_only_the_control_tokens_that_mark_reasoning_and_calls_give_text(tmp_path):
+    vocabulary = tiny_vocabulary(tmp_path / "tiny.gguf", control=["<think>", "<pad>"])
+    assert vocabulary.control_spellings == {0: "<s>", 1: "</s>", 7: "<think>", 8: "<pad>"}
+    assert text_of(vocabulary, [0, 7, 2, 8, 1]) == "<think>a"
+
+
 @given(st.text("ab 1.\n\té日本🙂"))
 def test_text_survives_the_round_trip(vocabulary, text):
     assert text_of(vocabulary, vocabulary.tokenize(text)) == text
@@ -63,7 +77,8 @@ def test_the_longest_tokens_are_read_whole(vocabulary):
 )
 def test_bos_is_added_as_the_model_asks_and_never_doubled(tmp_path, add_bos, text, tokens):
     vocabulary = tiny_vocabulary(tmp_path / "tiny.gguf", add_bos=add_bos)
-    assert vocabulary.tokenize(text) == tokens
+    assert vocabulary.tokenize(text) == vocabulary.opened(tokens) == tokens
+    assert vocabulary.tokenize_part("aa", parse_control=True) == [3]
     assert vocabulary.chat_template is None
 
 
