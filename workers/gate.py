@@ -14,6 +14,7 @@ from workers.wire import messages as wire
 
 _THREADS = 2
 """A small grammar need not wait for one large one."""
+_RINGS_PER_READ = 4096
 
 
 @dataclass(slots=True)
@@ -32,7 +33,7 @@ class GrammarGate:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
         self._bell, self._ringer = socket.socketpair()
         self._bell.setblocking(False)
-        self._unheard_rings = 0
+        self._ringer.setblocking(False)
 
     def fileno(self) -> int:
         """Readable when `release` may have something."""
@@ -44,8 +45,8 @@ class GrammarGate:
         if command.key in self._held:
             if isinstance(command, wire.Cancel):
                 self._drop(command.key)
-            else:
-                self._held[command.key].commands.append(command)
+                return False
+            self._held[command.key].commands.append(command)
             return True
         grammar = isinstance(command, wire.Start | wire.Reserve) and command.record.sampling.grammar
         if not grammar or self._grammars.is_compiled(grammar):
@@ -56,10 +57,8 @@ class GrammarGate:
 
     def release(self) -> Iterator[wire.Command]:
         """Handle each command before taking the next: only so many grammars are kept."""
-        if not self._unheard_rings:
-            return
         with suppress(BlockingIOError):
-            self._unheard_rings -= len(self._bell.recv(self._unheard_rings))
+            self._bell.recv(_RINGS_PER_READ)
         for key in [key for key, held in self._held.items() if held.compiled.done()]:
             held = self._held.pop(key)
             self._grammars.keep(held.grammar, held.compiled.result())
@@ -71,9 +70,13 @@ class GrammarGate:
 
     def _compile(self, grammar: str) -> Future[LLMatcher]:
         compiled = self._threads.submit(self._grammars.compile, grammar)
-        self._unheard_rings += 1
-        compiled.add_done_callback(lambda _: self._ringer.send(b"\0"))
+        compiled.add_done_callback(lambda _: self._ring())
         return compiled
+
+    def _ring(self) -> None:
+        # A cancellation rings on the step loop's thread, which must not wait for itself to listen.
+        with suppress(BlockingIOError):
+            self._ringer.send(b"\0")
 
     def _drop(self, key: Key) -> None:
         compiled = self._held.pop(key).compiled

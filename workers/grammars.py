@@ -10,6 +10,10 @@ from workers.engine.interface import Engine, Logits
 from workers.scheduling.job import Job
 
 _CACHED_GRAMMARS = 32
+_BIASES = np.array(
+    [[0 if byte >> bit & 1 else -np.inf for bit in range(8)] for byte in range(256)], np.float32
+)
+"""For each byte of a mask. Adding these is several times faster than branching on each token."""
 
 
 @dataclass(slots=True)
@@ -60,7 +64,7 @@ class Grammars:
         progress.matcher.consume_tokens(job.tokens[progress.seen_tokens :])
         progress.seen_tokens = len(job.tokens)
         bits = np.frombuffer(progress.matcher.compute_bitmask(), np.uint8)
-        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_), -np.inf)
+        logits += _BIASES.take(bits, axis=0).ravel()[: len(logits)]
 
     def has_failed(self, job: Job) -> bool:
         return job in self._progress and self._progress[job].matcher.is_error()

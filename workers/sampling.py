@@ -44,9 +44,10 @@ def sample(
 
 def log_probabilities(logits: Logits) -> Logits:
     """A new array. What JSON cannot write, minus infinity, becomes the value that OpenAI gives for it."""
-    shifted = logits - logits.max()
+    shifted: Logits = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
-    return np.fmax(shifted, _LEAST_LOGPROB, out=shifted)
+    np.fmax(shifted, _LEAST_LOGPROB, out=shifted)
+    return shifted
 
 
 def score(logprobs: Logits, token: int, top: int) -> Score:

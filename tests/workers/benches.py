@@ -48,3 +48,10 @@ def deliver_one(sender, receiver):
     sender.worker.receive_acknowledgement(acknowledged)
     sender.run()
     return acknowledged
+
+
+def undisturbed(record):
+    """The tokens and the scores that one fresh worker gives."""
+    bench = Bench()
+    bench.run(wire.Start(Key(record.request_id, 1), record, Rank()))
+    return bench.tokens(), [token.scores for report in bench.reports for token in report.tokens]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from workers.request import Sampling
-from workers.sampling import sample
+from workers.sampling import log_probabilities, sample, score
 
 VOCABULARY_SIZE = 600
 """More than two blocks of the draw, and not a whole number of them."""
@@ -139,3 +139,55 @@ def test_the_end_is_held_back_by_min_tokens_and_ignore_eos_whatever_its_bias(tem
     for seed in range(20):
         assert choose(min_tokens=len(OUTPUT) + 1, seed=seed, **ending) not in (0, 3)
         assert choose(ignore_eos=True, seed=seed, **ending) not in (0, 3)
+
+
+def test_a_stop_token_is_held_back_by_min_tokens_but_not_by_ignore_eos():
+    stopping = {"stop_token_ids": (599,), "temperature": 0}
+    assert choose(min_tokens=len(OUTPUT) + 1, **stopping) == 3
+    assert choose(min_tokens=len(OUTPUT), ignore_eos=True, **stopping) == 599
+
+
+def allowing(*tokens):
+    return np.where(np.isin(np.arange(VOCABULARY_SIZE), tokens), make_logits(), -np.inf)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("delay", [{"ignore_eos": True}, {"min_tokens": 50}], ids=str)
+@pytest.mark.filterwarnings("error")
+def test_the_end_is_not_held_back_once_a_grammar_allows_nothing_else(temperature, delay):
+    assert choose(allowing(9), end_tokens={9}, temperature=temperature, **delay) == 9
+    assert choose(allowing(3, 9), end_tokens={3}, temperature=temperature, **delay) == 9
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {},
+        {"top_k": 50},
+        {"top_p": 1 - 1e-16},
+        {"min_p": 1e-300},
+        {"logit_bias": ((599, 100), (7, -100), (300, -100))},
+        {"presence_penalty": -2, "frequency_penalty": -2},
+        {"repetition_penalty": 1e300},
+        {"repetition_penalty": 1e300, "temperature": 0},
+        {"repetition_penalty": 1e-300},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("error")
+def test_a_token_that_is_ruled_out_is_never_picked(parameters, monkeypatch):
+    for draw in (0, 0.5, 1 - 2**-53):
+        monkeypatch.setattr("workers.sampling._draw", lambda seed, position, draw=draw: draw)
+        assert choose(allowing(7, 300), **parameters) in (7, 300)
+
+
+def test_log_probabilities_follow_the_definition_and_are_finite():
+    logits = np.array([1000, 1000 + math.log(3), -np.inf], np.float32)
+    assert log_probabilities(logits) == pytest.approx([math.log(0.25), math.log(0.75), -9999], abs=1e-4)
+    assert logits[0] == 1000
+
+
+@pytest.mark.parametrize("top", [0, 1, 3, 20])
+def test_a_score_lists_the_likeliest_tokens_in_order(top):
+    ranked = ((3, -1), (0, -2), (2, -2), (1, -4))
+    assert score(np.array([-2, -4, -2, -1], np.float32), 1, top) == (-4, ranked[:top])

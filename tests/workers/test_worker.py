@@ -1,9 +1,12 @@
+import math
+
 import pytest
 
-from tests.router.core.clusters import expected_output, record
-from tests.workers.benches import Bench, deliver_one, start_hand_off
+from tests.router.core.clusters import asking, expected_output, record
+from tests.workers.benches import Bench, deliver_one, start_hand_off, undisturbed
+from workers.engine.fake import VOCABULARY_SIZE, expected_token
 from workers.engine.interface import EngineError
-from workers.request import Key, Rank
+from workers.request import FinishReason, Key, Rank
 from workers.settings import Role
 from workers.wire import messages as wire
 
@@ -91,3 +94,43 @@ def test_a_worker_whose_ledger_is_at_odds_with_the_engine_stops():
     bench.engine.trim(bench.worker.jobs[KEY].sequence_id, 3)
     with pytest.raises(EngineError, match="the ledger has 32 cells"):
         bench.run()
+
+
+def test_a_stop_token_ends_the_answer():
+    bench, request = Bench(), record(20, 9)
+    whole = expected_output(request)
+    bench.run(wire.Start(KEY, asking(request, stop_token_ids=(whole[3],)), Rank()))
+    assert bench.tokens() == whole[: whole.index(whole[3]) + 1]
+    assert [token.finish_reason for r in bench.reports for token in r.tokens][-1] is FinishReason.STOP
+
+
+def test_scores_are_the_models_own_for_the_token_that_came_at_each_position():
+    request = asking(record(70, 1), top_logprobs=1, prompt_top_logprobs=1, logit_bias=((7, 100),))
+    (token,), (scores,) = undisturbed(request)
+    tokens, best = [*request.prompt, token], -math.log(1 + (VOCABULARY_SIZE - 1) * math.exp(-10))
+    assert (token, len(scores.prompt)) == (7, 69)
+    for position, score in enumerate([*scores.prompt, scores.own], 1):
+        likeliest = expected_token(tokens[:position])
+        assert score.top == ((likeliest, pytest.approx(best, abs=1e-5)),)
+        assert score.logprob == pytest.approx(best - 10 * (tokens[position] != likeliest), abs=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{}, {"park_mib": 0}, {"park_mib": 0, "prefix_cache": False}], ids=str)
+def test_a_prompt_is_scored_whole_though_it_was_cached_and_is_paused_halfway(settings):
+    bench, plain = Bench(slots=1, **settings), record(200, 1)
+    request = asking(plain, prompt_top_logprobs=0)
+    bench.run(wire.Start(Key("earlier", 1), plain, Rank()))
+    bench.worker.handle(wire.Start(KEY, request, Rank(offline=True)))
+    for _ in range(3):
+        bench.worker.step()
+    bench.run(wire.Start(Key("urgent", 1), record(), Rank()))
+    assert bench.events(wire.Preempted)
+    assert [token.scores for r in bench.reports for token in r.tokens][-1:] == undisturbed(request)[1]
+
+
+def test_the_receiver_of_a_hand_off_reports_the_first_token_with_its_scores():
+    sender, receiver, request = Bench(), Bench(), asking(record(20, 3), top_logprobs=2)
+    start_hand_off(sender, receiver, request)
+    deliver_one(sender, receiver)
+    receiver.run()
+    assert [token.scores for r in receiver.reports for token in r.tokens] == undisturbed(request)[1]
