@@ -105,8 +105,8 @@ def _start_on(worker: WorkerView, placement: Placement) -> int | None:
         return None
     if placement.has_begun and not worker.is_prefill:
         return None  # The next stream to arrive there would send it back.
-    if request.record.sampling.prompt_top_logprobs is not None:
-        return None if placement.has_begun else 0  # Its scores would not travel with its KV.
+    if placement.has_begun and request.scores_prompt:
+        return None
     hit = worker.expected_hit(request)
     if request.target is None and placement.has_begun:
         return max(hit, placement.computed)

@@ -16,7 +16,7 @@ class Dispatcher:
 
     def place(self, request: Request, route: Route, now: float) -> None:
         request.holder = self._open(request, route.prefill, now)
-        if route.decode is route.prefill:
+        if route.decode is route.prefill or request.scores_prompt:
             self._start(request.holder, None)
         else:
             self.reserve(request, route.decode, now, after_prompt=True)

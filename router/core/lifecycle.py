@@ -9,7 +9,7 @@ from router.core.dispatch import Dispatcher
 from router.core.request import Placement, Request
 from router.core.view import WorkerView
 from router.settings import RouterSettings
-from workers.request import Record
+from workers.request import FinishReason, Record
 from workers.scheduling.blocks import extend_hashes
 from workers.scheduling.scheduler import Verdict
 from workers.wire import messages as wire
@@ -127,6 +127,11 @@ class Lifecycle:
             # Both ends of a hand-off report the tokens that travel with it.
             if position != len(request.output):
                 continue
+            if finish_reason is FinishReason.FAILED:
+                # The token is no part of the answer, and a first one would begin a stream with a 200.
+                self._dispatcher.close(placement, has_ended=True)
+                self.end(request, Outcome.FAILED, now, _TOO_COMPLEX)
+                continue
             holder = request.holder
             holder.is_decoding = holder.has_begun = True
             request.output.append(token)
@@ -141,8 +146,7 @@ class Lifecycle:
                 self._dispatcher.close(placement, has_ended=True)
             self._port.emit(request_id, token, wait_s, not position, scores)
             if finish_reason:
-                outcome = Outcome(finish_reason)
-                self.end(request, outcome, now, _TOO_COMPLEX if outcome is Outcome.FAILED else "")
+                self.end(request, Outcome(finish_reason), now)
 
     def take_event(self, placement: Placement, event: wire.Event, now: float) -> None:
         request, placement.is_answered = placement.request, True

@@ -92,6 +92,11 @@ class Request:
         return self.record.sampling.max_tokens - len(self.output)
 
     @property
+    def scores_prompt(self) -> bool:
+        """Then one worker computes all of it: neither a cache nor a hand-off gives logits."""
+        return self.record.sampling.prompt_top_logprobs is not None
+
+    @property
     def has_progressed_since_loss(self) -> bool:
         """One token is not enough: a request that crashes every decode step gets one from each prefill."""
         return self.progress >= self.progress_at_loss + 2

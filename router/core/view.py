@@ -98,7 +98,7 @@ class WorkerView:
 
     def expected_hit(self, request: Request) -> int:
         """In time that grows with the logarithm of the prompt, not with the cache."""
-        limit = reusable_blocks(request.length)
+        limit = 0 if request.scores_prompt else reusable_blocks(request.length)
         return BLOCK_TOKENS * count_known(request.hashes, _Prefixes(self, request), limit)
 
     def has_room(self, request: Request, *, may_queue: bool) -> bool:

@@ -16,8 +16,8 @@ from router import service
 from router.backend import Outcome
 from router.core import core, membership
 from router.settings import RouterSettings
-from tests.router.core.clusters import expected_output, outcome, record, served, spec
-from tests.workers.benches import Bench
+from tests.router.core.clusters import asking, expected_output, outcome, record, served, spec
+from tests.workers.benches import Bench, undisturbed
 from workers import process as worker_process
 from workers.engine.fake import FakeEngine
 from workers.model import ModelInfo
@@ -38,10 +38,12 @@ class Killed(Exception):
 class Client:
     record: Record
     tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
     endings: list = field(default_factory=list)
 
     def on_token(self, token, scores):
         self.tokens.append(token)
+        self.scores.append(scores)
 
     def on_end(self, ended):
         self.endings.append(ended)
@@ -149,6 +151,19 @@ def test_requests_are_handed_off_over_sockets_and_a_new_router_is_found(rig):
     rig.start_router()
     rig.until_states("ready", "ready")
     rig.answer(record())
+
+
+def test_a_compiled_grammar_wakes_idle_workers_and_scores_cross_the_sockets(rig, monkeypatch):
+    # Or these would wake them.
+    monkeypatch.setattr(core.RouterCore, "_renew_reservations", Mock())
+    rig.start_worker("prefill-0")
+    rig.start_worker("decode-0")
+    rig.until_states("ready", "ready")
+    client = Client(asking(record(), grammar="start: /[a-f]{5}/", top_logprobs=2))
+    rig.service.submit(client.record, client)
+    rig.until(lambda: client.endings)
+    assert (client.tokens, client.scores) == undisturbed(client.record)
+    assert served(client).handoff_bytes
 
 
 def test_a_closed_connection_is_a_death_and_the_stream_goes_on(rig):

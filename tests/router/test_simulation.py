@@ -1,23 +1,28 @@
 """The real router core and real workers, under every setting and every fault at once."""
 
 import random
+import re
 from contextlib import suppress
 from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
 from router.backend import DrainError, Outcome
 from router.core import ports
 from router.core.routing import Route
-from tests.router.core.clusters import Cluster, expected_output, outcome, record, spec, text
-from workers.engine.fake import END_TOKEN
+from tests.router.core.clusters import Cluster, asking, expected_output, outcome, record, spec, text
+from tests.workers.benches import undisturbed
+from workers.engine.fake import END_TOKEN, SPELLINGS
 from workers.request import Order
 from workers.settings import CapacityPolicyName
 
 LONGEST = 128
 LONGEST_FREEZE_S = 4.5
 FAULTS = ("cancel", "kill", "freeze", "drain", "corrupt", "lose", "restart")
+PATTERN = "(x[a-f]{3}y[0-9]{2}){4}"
+"""What it allows depends on all the output so far."""
 
 shapes = st.tuples(st.integers(0, 3), st.integers(0, 3)).filter(any)
 routers = st.fixed_dictionaries(
@@ -60,6 +65,16 @@ class AnyRoute:
         return Route(*self._rng.choices(workers, k=2)) if workers else None
 
 
+def with_extras(request, rng):
+    if rng.random() < 0.25:
+        request = asking(request, grammar=LLMatcher.grammar_from_regex(PATTERN), temperature=2)
+    if rng.random() < 0.3:
+        request = asking(request, top_logprobs=rng.choice([0, 2]))
+    if rng.random() < 0.15:
+        request = asking(request, prompt_top_logprobs=1, max_tokens=1)
+    return request
+
+
 def submit_traffic(cluster, rng):
     span_s = rng.choice([0, 0.5, 2])
     for _ in range(rng.randint(1, 16)):
@@ -72,8 +87,12 @@ def submit_traffic(cluster, rng):
             offline=rng.random() < 0.25,
             slo_s=rng.choice([None, None, 0.1, 5]),
         )
-        request = replace(request, request_id=str(len(cluster.transcripts)))
-        cluster.submit(request, rng.uniform(0, span_s))
+        request = replace(with_extras(request, rng), request_id=str(len(cluster.transcripts)))
+        after_s = rng.uniform(0, span_s)
+        cluster.submit(request, after_s)
+        if rng.random() < 0.15:
+            follower = replace(asking(request, seed=1), request_id=f"{request.request_id}-follower")
+            cluster.submit(follower, after_s + rng.uniform(0, 0.5), request.request_id)
         if rng.random() < 0.15:
             cluster.stop_after[request.request_id] = rng.choice([1, 2, 5])
 
@@ -115,7 +134,13 @@ def check_router(cluster):
 
 
 def check_ending(cluster, transcript, faults, router):
-    whole = expected_output(transcript.record)
+    sampling = transcript.record.sampling
+    whole, scores = expected_output(transcript.record), [None] * sampling.max_tokens
+    if sampling.grammar or (sampling.top_logprobs, sampling.prompt_top_logprobs) != (None, None):
+        whole, scores = undisturbed(transcript.record)
+    assert transcript.scores == scores[: len(transcript.tokens)]
+    if sampling.grammar and END_TOKEN in transcript.tokens:
+        assert re.fullmatch(PATTERN, "".join(SPELLINGS[token] for token in transcript.tokens))
     stop_after = cluster.stop_after.get(transcript.record.request_id, len(whole) + 1)
     match outcome(transcript):
         case Outcome.STOP:
@@ -125,7 +150,7 @@ def check_ending(cluster, transcript, faults, router):
             assert transcript.tokens == whole
             assert len(whole) == transcript.record.sampling.max_tokens
         case Outcome.QUEUE_FULL:
-            assert not transcript.tokens
+            assert not transcript.tokens and "follower" not in transcript.record.request_id
             assert router["max_queue"] < len(cluster.transcripts)
         case other:
             assert {Outcome.CANCELLED: "cancel", Outcome.UNAVAILABLE: "restart"}.get(other) in faults
