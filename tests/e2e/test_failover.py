@@ -1,5 +1,6 @@
 """Workers and the router die under the shared cluster's requests. Every test leaves it whole again."""
 
+import json
 import os
 import re
 import signal
@@ -99,6 +100,36 @@ def test_a_prompt_outlives_its_prefill_worker_and_the_decode_worker_stands_in(cl
     assert (answer.baton["prefill_worker"], answer.baton["migrations"]) == ("decode-0", 1)
     assert moved['baton_workers_lost_total{worker="prefill-0"}'] == 1
     assert_roles_are_kept(cluster)
+
+
+def test_a_json_stream_outlives_its_decode_worker_as_one_document_with_every_logprob(cluster):
+    moved, pid = Counters(cluster), cluster.worker_pids()["decode-0"]
+    digits = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 16, "maxItems": 16}
+    schema = {"properties": {"digits": digits}, "required": ["digits"], "additionalProperties": False}
+    stream = cluster.client.chat.completions.create(
+        model=cluster.model,
+        messages=[{"role": "user", "content": "Count."}],
+        response_format={
+            "type": "json_schema",
+            "json_schema": {"name": "a", "schema": {"type": "object", **schema}},
+        },
+        logprobs=True,
+        top_logprobs=2,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    begun = [next(stream) for _ in range(8)]
+
+    os.kill(pid, signal.SIGKILL)
+
+    *chunks, last = *begun, *stream
+    choices = [chunk.choices[0] for chunk in chunks]
+    text = "".join(choice.delta.content or "" for choice in choices)
+    scored = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
+    assert (len(json.loads(text)["digits"]), choices[-1].finish_reason) == (16, "stop")
+    assert "".join(entry.token for entry in scored[:-1]) == text
+    assert [len(entry.top_logprobs) for entry in scored] == [2] * last.usage.completion_tokens
+    assert moved['baton_migrations_total{kind="failover"}'] == 1
 
 
 def test_a_stream_outlives_its_stand_in_too_and_waits_for_a_restart(cluster):
