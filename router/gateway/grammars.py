@@ -35,6 +35,8 @@ class Grammar:
     def check(self) -> None:
         """Raise `ApiError` if it does not compile. Slow for a large one, and releases the GIL."""
         matcher = LLMatcher(_bytes_tokenizer(), self.text, log_level=0)
+        # An object with too many optional properties fails only once it is opened.
+        matcher.try_consume_tokens(list(b'{"'))
         matcher.compute_bitmask()
         if matcher.is_error():
             reason = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])

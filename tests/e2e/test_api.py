@@ -54,8 +54,20 @@ def test_a_started_cluster_ends_with_a_caller_that_is_killed(model_path):
     wait_until(lambda: not any(map(is_alive, processes)), "the cluster's processes to end")
 
 
-def test_down_ends_a_local_cluster_once_its_streams_have_finished(model_path):
-    with Cluster(model_path, {"prefill.replicas": 0, "decode.threads": 1}) as cluster:
+def test_a_cluster_with_its_own_name_and_template_goes_down_once_its_streams_have_finished(
+    model_path, tmp_path
+):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}!")
+    settings = {
+        "prefill.replicas": 0,
+        "decode.threads": 1,
+        "served_model_name": "relay",
+        "chat_template": template,
+    }
+    with Cluster(model_path, settings) as cluster:
+        chat = {"model": "relay", "messages": [{"role": "user", "content": "Go"}], "return_token_strs": True}
+        assert cluster.http.post("/tokenize", json=chat).json()["token_strs"] == ["Go", "!"]
+        assert cluster.model == "relay"
         with Stream(cluster, counting(4, 100)) as stream:
             assert baton("down", "--url", cluster.url).stdout == "The deployment is down.\n"
             assert stream.finish() == continuation(stream.body)
