@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cluster.errors import SettingsError
 from cluster.settings.schema import PoolSettings, Settings
-from workers.model import ModelInfo
+from workers.model import AdapterInfo, ModelInfo
 from workers.scheduling.capacity import check_settings
-from workers.settings import EngineSettings, Role, WorkerSettings
+from workers.settings import CapacityPolicyName, EngineSettings, KvType, Role, WorkerSettings
 
 DETERMINISTIC_SLOTS = 8
 """Private slots divide the pool between them, so the usual number would leave each a short context."""
+_USUAL_KV_TOKENS = 16384
+_MOST_KV_TOKENS = 65536
+"""By default. On a CPU every token walks the whole pool's mask, so a larger one slows down as it fills."""
 
 logger = logging.getLogger("baton.cluster")
 
@@ -22,6 +25,8 @@ class PlannedWorker:
     settings: WorkerSettings
     demand: Mapping[str, float]
     """Ray resources."""
+    least_kv_tokens: int = field(default=0, compare=False)
+    """What the other settings demand of its pool."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,7 @@ class Deployment:
     """By worker id."""
     chat_template: str | None
     """The text of the file that the settings name."""
+    adapters: tuple[AdapterInfo, ...]
 
     @property
     def engine(self) -> EngineSettings:
@@ -41,20 +47,32 @@ class Deployment:
 
 
 def plan_deployment(
-    settings: Settings, model: ModelInfo, model_name: str, chat_template: str | None = None
+    settings: Settings,
+    model: ModelInfo,
+    model_name: str,
+    chat_template: str | None = None,
+    adapters: tuple[AdapterInfo, ...] = (),
+    most_kv_tokens: Mapping[Role, int] | None = None,
 ) -> Deployment:
+    """`most_kv_tokens` is what memory allows, for the pools that the settings do not size."""
+    _check_model(settings, model, model_name)
     pools = _make_slots_private(settings.pools) if settings.engine.deterministic else settings.pools
-    context_tokens = _context_tokens(settings.engine, pools, model)
-    workers: dict[str, PlannedWorker] = {}
+    planned: dict[Role, PlannedWorker] = {}
     for role, pool in pools.items():
-        worker = WorkerSettings(**{name: getattr(pool, name) for name in WorkerSettings.model_fields})
+        least = _least_kv_tokens(settings.engine, pool, model)
+        wanted = max(least, _wanted_kv_tokens(pool, model))
+        values = {name: getattr(pool, name) for name in WorkerSettings.model_fields}
+        values["kv_tokens"] = pool.kv_tokens or min(wanted, (most_kv_tokens or {}).get(role, wanted))
+        planned[role] = PlannedWorker(role, WorkerSettings(**values), pool.demand, least)
+    context_tokens = _context_tokens(settings.engine, {r: w.settings for r, w in planned.items()}, model)
+    workers: dict[str, PlannedWorker] = {}
+    for role, worker in planned.items():
         try:
-            check_settings(worker, context_tokens)
+            check_settings(worker.settings, context_tokens)
         except ValueError as error:
             raise SettingsError(f"{role}: {error}") from None
-        planned = PlannedWorker(role, worker, pool.demand)
-        workers |= {f"{role}-{index}": planned for index in range(pool.replicas)}
-    return Deployment(settings, model, model_name, context_tokens, workers, chat_template)
+        workers |= {f"{role}-{index}": worker for index in range(pools[role].replicas)}
+    return Deployment(settings, model, model_name, context_tokens, workers, chat_template, adapters)
 
 
 def share_cores(workers: Mapping[str, PlannedWorker], cores: int, address: str) -> dict[str, int]:
@@ -73,6 +91,32 @@ def share_cores(workers: Mapping[str, PlannedWorker], cores: int, address: str) 
     return threads
 
 
+def _check_model(settings: Settings, model: ModelInfo, model_name: str) -> None:
+    if (name := settings.served_model_name or model_name) in settings.adapters:
+        raise SettingsError(f"adapters: {name!r} is the name of the model itself.")
+    if settings.engine.kv_type is not KvType.F16 and not model.can_quantize_kv:
+        raise SettingsError("engine.kv_type: q8_0 needs a head size that is a multiple of 32. Use f16.")
+    if settings.engine.deterministic and not model.is_plain:
+        raise SettingsError(
+            f"engine.deterministic holds only for plain attention models, and {model.architecture} "
+            "has sliding-window or recurrent layers."
+        )
+
+
+def _wanted_kv_tokens(pool: PoolSettings, model: ModelInfo) -> int:
+    if not model.kv_bytes_per_token and not model.window_tokens:
+        return pool.slots * model.context_tokens  # A recurrent model's tokens are only counted.
+    most = _USUAL_KV_TOKENS if pool.gpu_layers else _MOST_KV_TOKENS
+    return min(max(_USUAL_KV_TOKENS, 2 * model.context_tokens), most)
+
+
+def _least_kv_tokens(engine: EngineSettings, pool: PoolSettings, model: ModelInfo) -> int:
+    context_tokens = min(engine.context_tokens or 0, model.context_tokens)
+    if pool.capacity_policy is CapacityPolicyName.MAX_REQUESTS:
+        return pool.slots * (context_tokens or model.context_tokens)
+    return context_tokens * (pool.slots if engine.deterministic else 1)
+
+
 def _make_slots_private(pools: Mapping[Role, PoolSettings]) -> dict[Role, PoolSettings]:
     slots = {
         role: pool.slots if "slots" in pool.model_fields_set else DETERMINISTIC_SLOTS
@@ -86,7 +130,7 @@ def _make_slots_private(pools: Mapping[Role, PoolSettings]) -> dict[Role, PoolSe
     return {role: pool.model_copy(update={"slots": slots[role]}) for role, pool in pools.items()}
 
 
-def _context_tokens(engine: EngineSettings, pools: Mapping[Role, PoolSettings], model: ModelInfo) -> int:
+def _context_tokens(engine: EngineSettings, pools: Mapping[Role, WorkerSettings], model: ModelInfo) -> int:
     limits = {"the model's context": model.context_tokens}
     for role, pool in pools.items():
         if engine.deterministic:

@@ -12,9 +12,10 @@ from pathlib import Path
 from cluster.deployment import Deployment, PlannedWorker, share_cores
 from cluster.network import NetworkSettings
 from cluster.placement import Node
+from cluster.sizing import describe_memory
 from router.gateway.settings import GatewaySettings
 from router.settings import RouterSettings
-from workers.model import ModelInfo
+from workers.model import AdapterInfo, ModelInfo
 from workers.settings import EngineSettings
 from workers.wire.keys import ClusterKeys
 
@@ -38,6 +39,7 @@ class Common:
     log_pipe: Path | None
     """Without one, lines go to Ray's log files."""
     log_level: int
+    adapters: tuple[AdapterInfo, ...] = ()
     version: str = field(default_factory=lambda: importlib.metadata.version("baton-serve"))
 
 
@@ -91,12 +93,11 @@ def plan_launches(
     for name, worker in deployment.workers.items():
         launches[name] = WorkerLaunch(common, worker, threads[name], nodes[name].id)
         logger.info(
-            "%s on %s: threads: %d, slots: %d, KV: %d tokens (%.0f MiB)",
+            "%s on %s: threads: %d, slots: %d, %s",
             name,
             nodes[name].address,
             threads[name],
             worker.settings.slots,
-            worker.settings.kv_tokens,
-            worker.settings.kv_tokens * deployment.model.kv_bytes_per_token / 2**20,
+            describe_memory(deployment, worker),
         )
     return launches

@@ -19,6 +19,11 @@ class Node:
     free: Mapping[str, float] = field(compare=False)
     """With what this deployment's own workers hold."""
 
+    @property
+    def memory_bytes(self) -> float:
+        """What was available when Ray started there, so a deployment does not find its own use missing."""
+        return self.total.get("memory", math.inf)
+
 
 @dataclass(frozen=True, slots=True)
 class Placement:

@@ -16,9 +16,10 @@ from cluster.runtime.local import local_ray
 from cluster.runtime.remote import remote_ray
 from cluster.settings.chat_template import read_chat_template
 from cluster.settings.schema import Settings
+from cluster.sizing import fit_to_memory
 from cluster.target import Target
 from router.gateway.settings import check_exposure
-from workers.engine.inspection import inspect_model
+from workers.engine.inspection import inspect_adapters, inspect_model
 from workers.wire.keys import ClusterKeys
 
 logger = logging.getLogger("baton.cluster")
@@ -103,8 +104,11 @@ def _on_shared_ray(settings: Settings, target: Target) -> Iterator[RunningCluste
 def _plan(settings: Settings) -> Deployment:
     chat_template = read_chat_template(Path(settings.chat_template)) if settings.chat_template else None
     model = inspect_model(pull(settings.model).absolute())
-    deployment = plan_deployment(settings, model, model_name(settings.model), chat_template)
-    logger.info("Starting %s with a context of %d tokens.", deployment.model_name, deployment.context_tokens)
+    adapters = inspect_adapters(model, {name: Path(path) for name, path in settings.adapters.items()})
+    if not model.is_plain and any(pool.speculative_tokens for pool in settings.pools.values()):
+        logger.warning("Speculation is off: a %s model cannot take drafted tokens back.", model.architecture)
+    deployment = plan_deployment(settings, model, model_name(settings.model), chat_template, adapters)
+    logger.info("Starting %s.", deployment.model_name)
     return deployment
 
 
@@ -121,6 +125,9 @@ def _deploy(
     from cluster.runtime.watch import wait_until_removed
 
     settings = deployment.settings
+    nodes = find_nodes(deployment.workers, settings.placement_timeout_s if target else 0)
+    deployment = fit_to_memory(deployment, nodes)
+    logger.info("The context is %d tokens.", deployment.context_tokens)
     common = Common(
         deployment.model,
         hub_id(settings.model),
@@ -130,8 +137,8 @@ def _deploy(
         own_address(),
         log_pipe,
         logger.getEffectiveLevel(),
+        deployment.adapters,
     )
-    nodes = find_nodes(deployment.workers, settings.placement_timeout_s if target else 0)
     supervisor = Supervisor(settings.shutdown_grace_s, detached=bool(target and target.detached))
     supervisor.converge(plan_launches(deployment, common, nodes, port))
     yield RunningCluster(

@@ -84,6 +84,10 @@ class Metrics:
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that got a token")
         self._cached_tokens = counter("cached_prompt_tokens", "The part of those found in a prefix cache")
         self._generated = counter("generated_tokens", "Output tokens")
+        self._drafts = counter("draft_tokens", "Drafted tokens that were verified", "worker")
+        self._accepted_drafts = counter(
+            "accepted_draft_tokens", "The part of those that were right", "worker"
+        )
         self._handoff_bytes = counter("handoff_bytes", "KV that has moved between workers")
         self._handoff_failures = counter("handoff_failures", "Hand-offs given up for a recomputation")
         self._preemptions = counter("preemptions", "Requests paused or revoked", "victim", "by")
@@ -101,6 +105,9 @@ class Metrics:
         for phase, tokens in (("decode", step.decode_tokens), ("prefill", step.prompt_tokens)):
             if tokens:
                 self._batch.labels(worker_id, phase).observe(tokens)
+        if step.drafts:
+            self._drafts.labels(worker_id).inc(step.drafts)
+            self._accepted_drafts.labels(worker_id).inc(step.accepted_drafts)
         self._step_time.labels(worker_id).inc(step.step_s)
         self._engine_time.labels(worker_id).inc(step.engine_s)
 

@@ -20,7 +20,7 @@ from router.gateway.vocabulary import Vocabulary
 from router.service import RouterService, Runtime
 from router.settings import RouterSettings
 from workers.engine import vocabulary as llama_vocabulary
-from workers.model import ModelInfo
+from workers.model import AdapterInfo, ModelInfo, joint_fingerprint
 from workers.wire import codec
 from workers.wire.keys import ClusterKeys
 from workers.wire.sockets import Network
@@ -48,6 +48,7 @@ class RouterSpec:
     ports: range | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
+    adapters: tuple[AdapterInfo, ...] = ()
 
 
 class RouterServer:
@@ -61,7 +62,8 @@ class RouterServer:
         self.http_port: int = self._listener.getsockname()[1]
         control, self.endpoint = Network(spec.keys, ports=spec.ports).listen(spec.host)
         self._loop = uvloop.new_event_loop()
-        self._service = RouterService(control, spec.router, spec.model.fingerprint, runtime, self._loop)
+        fingerprint = joint_fingerprint(spec.model, spec.adapters)
+        self._service = RouterService(control, spec.router, fingerprint, runtime, self._loop)
         vocabulary = vocabulary or llama_vocabulary.Vocabulary(spec.model.path)
         model = Model(
             vocabulary,
@@ -70,6 +72,7 @@ class RouterServer:
             name=spec.served_model_name or spec.model_name,
             root=spec.model_name,
             chat_template=spec.chat_template,
+            adapters=[adapter.name for adapter in spec.adapters],
         )
         app = create_app(self._service, model, spec.gateway)
         self._http = uvicorn.Server(server_config(app, spec.gateway))

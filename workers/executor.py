@@ -1,6 +1,7 @@
 """Carries out a plan on the engine."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from workers.engine.interface import Chunk, Engine, EngineError, Logits
 from workers.grammars import Grammars
@@ -8,7 +9,18 @@ from workers.request import Scores
 from workers.sampling import log_probabilities, sample, score
 from workers.scheduling.batching import Work
 from workers.scheduling.job import Job
-from workers.scheduling.memory_ops import MemoryOp, Park, Restore, Share, Trim
+from workers.scheduling.memory_ops import LoadAdapter, MemoryOp, Park, Restore, Share, Trim, UnloadAdapter
+
+
+def _chunk(work: Work) -> Chunk:
+    job, start, length, _ = work
+    tokens = job.tokens[start : start + length]
+    if drafts := work.drafts:
+        tokens += job.drafter.draft[:drafts]
+    is_last = start + length >= len(job.tokens)
+    return Chunk(
+        job.sequence_id, start, tokens, start < job.prompt_length, is_last, drafts, job.record.adapter
+    )
 
 
 class Executor:
@@ -31,30 +43,48 @@ class Executor:
                     for (start, end), piece in zip(parked.ranges(), parked.pieces, strict=True):
                         if start >= first and not engine.import_range(sequence_id, start, end, piece):
                             raise EngineError("the engine refused parked KV, though the ledger had room")
+                case LoadAdapter(name):
+                    engine.load_adapter(name)
+                case UnloadAdapter(name):
+                    engine.unload_adapter(name)
 
     def run(self, work: list[Work]) -> tuple[list[tuple[Job, int]], float]:
-        """A token for each job whose chunk reaches its end, and the seconds spent in the engine."""
+        """The tokens that come of it, and the seconds spent in the engine."""
         chunks, finishing, sampled = [], [], []
         engine_s = 0.0
-        for job, start, length, _ in work:
+        for item in work:
+            job, chunk = item.job, _chunk(item)
             self.check(job)
-            is_last = length == job.remaining
-            is_prompt = start < len(job.record.prompt)
-            chunk = Chunk(job.sequence_id, start, job.tokens[start : start + length], is_prompt, is_last)
             if (top := job.record.sampling.prompt_top_logprobs) is not None:
                 started_s = self._clock()
                 sampled += self._score_prompt(job, chunk, top)
                 engine_s += self._clock() - started_s
                 continue
             chunks.append(chunk)
-            if is_last:
-                finishing.append(job)
+            if chunk.wants_logits:
+                finishing.append((job, chunk.drafts))
         if chunks:
             started_s = self._clock()
-            rows = self.engine.forward(chunks)
+            rows = iter(self.engine.forward(chunks))
             engine_s += self._clock() - started_s
-            sampled += [(job, self._choose(job, logits)) for job, logits in zip(finishing, rows, strict=True)]
+            for job, drafts in finishing:
+                if drafts:
+                    sampled += [(job, token) for token in self._verify(job, list(islice(rows, 1 + drafts)))]
+                else:
+                    sampled.append((job, self._choose(job, next(rows))))
         return sampled, engine_s
+
+    def _verify(self, job: Job, rows: list[Logits]) -> list[int]:
+        """Each token is sampled as without a draft, so a draft changes only how soon they come."""
+        known = len(job.tokens)
+        for logits, guess in zip(rows, [*job.drafter.draft, None], strict=False):
+            job.tokens.append(self._choose(job, logits))
+            if job.tokens[-1] != guess:
+                break
+        self.engine.trim(job.sequence_id, len(job.tokens) - 1)
+        # The scheduler takes them in.
+        tokens, job.tokens[known:] = job.tokens[known:], []
+        return tokens
 
     def _score_prompt(self, job: Job, chunk: Chunk, top: int) -> list[tuple[Job, int]]:
         # After a pause, positions may be computed a second time.

@@ -70,7 +70,7 @@ class Sender:
         for transfer in sorted(self._transfers.values(), key=lambda t: (t.job.rank, not _may_leave(t.job))):
             endpoint, window = transfer.destination.endpoint, transfer.destination.window_bytes
             while (end := self._next_end(transfer)) is not None:
-                size = (end - transfer.sent_cells) * self._engine.layout.cell_bytes
+                size = self._engine.layout.sequence_bytes(end - transfer.sent_cells)
                 if in_flight[endpoint] and in_flight[endpoint] + size > window:
                     break
                 if not transfer.unacknowledged:
@@ -117,12 +117,16 @@ class Sender:
         tokens = tuple(job.tokens[transfer.sent_tokens :])
         positions = range(job.generated - len(tokens), job.generated)
         scores = tuple(map(job.scores.get, positions)) if job.scores else ()
-        key, fingerprint = transfer.destination.key, self._engine.fingerprint
+        key, fingerprint = transfer.destination.key, _fingerprint(self._engine, job)
         header = KvRange(key, fingerprint, start, end, tokens, transfer.is_complete, 0, scores)
         header = replace(header, digest=digest(header, payload))
         self._send(transfer.destination.endpoint, header, payload)
         transfer.sent_cells, transfer.sent_tokens = end, len(job.tokens)
         return header.digest
+
+
+def _fingerprint(engine: Engine, job: Job) -> str:
+    return engine.fingerprint + (f"/{job.record.adapter}" if job.record.adapter else "")
 
 
 def _may_leave(job: Job) -> bool:
@@ -133,8 +137,8 @@ def import_range(
     job: Job, header: KvRange, payload: Bytes, scheduler: Scheduler, executor: Executor
 ) -> str | None:
     """Append a range to a reservation, or say why not. A refused range changes nothing."""
-    if header.fingerprint != executor.engine.fingerprint:
-        return "the KV comes from another model or KV format"
+    if header.fingerprint != _fingerprint(executor.engine, job):
+        return "the KV comes from another model, adapter or KV format"
     if header.digest != digest(header, payload):
         return "the KV is corrupt or cut short"
     if not job.computed == header.start <= header.end < len(job.tokens) + len(header.tokens):

@@ -1,11 +1,27 @@
 """What a cluster knows about its model without loading the weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 
 class ModelError(Exception):
     """The model cannot be fetched, converted or served. The message says why and what to do."""
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterInfo:
+    """A LoRA adapter."""
+
+    name: str
+    path: Path
+    size_bytes: int
+    fingerprint: str
+
+    @property
+    def parts(self) -> list[Path]:
+        return [self.path]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,12 +32,33 @@ class ModelInfo:
     context_tokens: int
     """The context length that the model was trained for."""
     kv_bytes_per_token: int
-    """At f16."""
+    """At f16, in the layers that attend to the whole context."""
     weights_bytes: int
     fingerprint: str
     """Equal for equal metadata and weights, wherever the file lies."""
     further_parts: tuple[Path, ...] = ()
+    window_tokens: int = 0
+    """How far back its sliding-window layers see, if it has any."""
+    window_bytes_per_token: int = 0
+    """At f16, in those layers."""
+    state_bytes: int = 0
+    """What its recurrent layers keep for one sequence, if it has any."""
+    scratch_bytes: int = 0
+    """What llama.cpp needs to compute the largest batch."""
+    can_quantize_kv: bool = True
+
+    @property
+    def is_plain(self) -> bool:
+        """Every token's KV stays, and is all that the model remembers."""
+        return not (self.window_tokens or self.state_bytes)
 
     @property
     def parts(self) -> list[Path]:
         return [self.path, *self.further_parts]
+
+
+Weights = TypeVar("Weights", ModelInfo, AdapterInfo)
+
+
+def joint_fingerprint(model: ModelInfo, adapters: Iterable[AdapterInfo]) -> str:
+    return "+".join([model.fingerprint, *(f"{adapter.name}={adapter.fingerprint}" for adapter in adapters)])

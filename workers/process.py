@@ -16,7 +16,7 @@ from workers.engine.calibration import calibrate
 from workers.engine.interface import Bytes, Engine
 from workers.gate import GrammarGate
 from workers.links import PeerLinks, RouterLink
-from workers.model import ModelInfo
+from workers.model import AdapterInfo, ModelInfo, joint_fingerprint
 from workers.scheduling.costs import StepCosts
 from workers.settings import EngineSettings, Role, WorkerSettings
 from workers.watchdog import Watchdog
@@ -45,6 +45,7 @@ class WorkerSpec:
     ports: range | None = None
     node: str = "127.0.0.1"
     """The address that operators know its machine by."""
+    adapters: tuple[AdapterInfo, ...] = ()
 
 
 def load_engine(spec: WorkerSpec) -> tuple[Engine, StepCosts]:
@@ -60,6 +61,7 @@ def load_engine(spec: WorkerSpec) -> tuple[Engine, StepCosts]:
         threads=settings.threads or 1,
         max_batch_tokens=settings.max_batch_tokens,
         gpu_layers=settings.gpu_layers,
+        adapters=spec.adapters,
     )
     return engine, calibrate(engine)
 
@@ -75,7 +77,12 @@ class WorkerProcess:
         self._gate = GrammarGate(self._worker.grammars)
         self._watchdog = Watchdog(spec.settings.watchdog_s, lambda: self._worker.expected_step_s, _exit_hung)
         self._profile = self._worker.profile(
-            spec.worker_id, spec.role, spec.node, os.getpid(), self._peers.endpoint, spec.model.fingerprint
+            spec.worker_id,
+            spec.role,
+            spec.node,
+            os.getpid(),
+            self._peers.endpoint,
+            joint_fingerprint(spec.model, spec.adapters),
         )
         codec.prepare()
         # What exists now lives for ever, and scanning it again would pause the streams.

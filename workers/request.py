@@ -74,6 +74,13 @@ class Record:
     urgency: Urgency = Urgency()
     cache_salt: str = ""
     output: tuple[int, ...] = ()
+    adapter: str = ""
+    """Empty for the base model."""
+
+    @property
+    def cache_key(self) -> str:
+        """Equal tokens have interchangeable KV only if this is equal too."""
+        return f"{len(self.adapter)}:{self.adapter}{self.cache_salt}"
 
 
 class Key(NamedTuple):

@@ -26,13 +26,14 @@ class CapacityPolicyName(StrEnum):
 
 class KvType(StrEnum):
     F16 = "f16"
+    Q8_0 = "q8_0"
 
 
 class EngineSettings(Section):
     """What all workers of a cluster must agree on."""
 
     kv_type: KvType = KvType.F16
-    """The number format of the KV cache."""
+    """The number format of the KV cache. `q8_0` takes 53% of the bytes, in the pool and on the wire."""
     context_tokens: int | None = Field(None, ge=2)
     """The longest request, prompt and answer together. Default: the model's context, or the smallest pool."""
     deterministic: bool = False
@@ -56,6 +57,12 @@ class SchedulerSettings(Section):
     """Online work takes slots and cells from offline work."""
     prefix_cache: bool = True
     """Requests share common prefixes, and finished ones stay as evictable cache."""
+    snapshot_mib: int = Field(1024, ge=0)
+    """Host memory for the prefix cache of a sliding-window, recurrent or hybrid model."""
+    adapter_slots: int = Field(4, ge=1)
+    """LoRA adapters that may be loaded at once."""
+    speculative_tokens: int = Field(0, ge=0, le=16)
+    """The most tokens that a stream drafts from its own text in one step. Zero turns speculation off."""
     max_batch_tokens: int = Field(512, ge=1, le=8192)
     """The most tokens in one step."""
     target_step_ms: float | None = Field(None, gt=0)

@@ -2,6 +2,7 @@
 
 import logging
 
+from workers.engine.interface import Layout
 from workers.scheduling.scheduler import Plan
 
 _log = logging.getLogger("baton.status")
@@ -12,40 +13,50 @@ def _ratio(amount: float, whole: float) -> float:
 
 
 class StatusLines:
-    def __init__(self, interval_steps: int, kv_total: int, now: float) -> None:
+    def __init__(self, interval_steps: int, layout: Layout, now: float) -> None:
         self._interval_steps = interval_steps
-        self._kv_total = kv_total
+        self._layout = layout
         self._last_line_s = now
         self._steps = 0
         self._generated = 0
 
-    def log(self, plan: Plan, step_s: float, now: float) -> None:
+    def log(self, plan: Plan, step_s: float, now: float, accepted_drafts: int = 0) -> None:
         """The figures are the plan's: those from when the step was scheduled."""
         prompt_lengths = [work.length for work in plan.work if not work.is_decode]
-        usage = _ratio(plan.used_cells, self._kv_total)
         if prompt_lengths:
             _log.info(
-                "Prefill batch, #new-seq: %d, #new-token: %d, #cached-token: %d, token usage: %.2f, "
+                "Prefill batch, #new-seq: %d, #new-token: %d, #cached-token: %d, %s"
                 "#running-req: %d, #queue-req: %d, input throughput (token/s): %.2f",
                 len(prompt_lengths),
                 sum(prompt_lengths),
                 sum(hit for _, hit in plan.first_chunks),
-                usage,
+                self._usage(plan),
                 plan.streams,
                 plan.waiting,
                 _ratio(sum(prompt_lengths), step_s),
             )
         if decoded := len(plan.work) - len(prompt_lengths):
             self._steps += 1
-            self._generated += decoded
+            self._generated += decoded + accepted_drafts
             if self._steps >= self._interval_steps:
                 _log.info(
-                    "Decode batch, #running-req: %d, #token: %d, token usage: %.2f, "
+                    "Decode batch, #running-req: %d, #token: %d, %s"
                     "gen throughput (token/s): %.2f, #queue-req: %d",
                     plan.streams,
                     plan.used_cells,
-                    usage,
+                    self._usage(plan),
                     _ratio(self._generated, now - self._last_line_s),
                     plan.waiting,
                 )
                 self._last_line_s, self._steps, self._generated = now, 0, 0
+
+    def _usage(self, plan: Plan) -> str:
+        layout = self._layout
+        text = f"token usage: {_ratio(plan.used_cells, layout.cells):.2f}, "
+        if layout.window_tokens:
+            used, total = plan.used_window_cells, layout.window_cells
+            text += f"#swa-token: {used}/{total}, swa usage: {_ratio(used, total):.2f}, "
+        if layout.state_bytes:
+            used, total = plan.seated, layout.sequence_ids
+            text += f"#mamba-slot: {used}/{total}, mamba usage: {_ratio(used, total):.2f}, "
+        return text

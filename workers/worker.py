@@ -1,6 +1,7 @@
 """One worker, without its sockets. Every worker can prefill and decode; its role is the router's policy."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -52,7 +53,7 @@ class Worker:
         """How long the step under way should take."""
         self._executor = Executor(engine, clock)
         self.grammars = self._executor.grammars
-        self._status = StatusLines(settings.log_interval_steps, engine.layout.cells, clock())
+        self._status = StatusLines(settings.log_interval_steps, engine.layout, clock())
         self._outbox = outbox
         self._clock = clock
         self._lease_s = settings.lease_s
@@ -154,6 +155,8 @@ class Worker:
             cell_bytes=engine.layout.cell_bytes,
             window_bytes=self._window_bytes,
             caches_prefixes=ledger.caching,
+            caches_states=ledger.snapshots is not None,
+            adapter_slots=ledger.adapters.slots,
             aligned=engine.layout.aligned,
             preempts_offline=self._preempts_offline,
         )
@@ -166,8 +169,8 @@ class Worker:
         self._events.clear()
         self.scheduler.take_notices()
         self.scheduler.batcher.overloaded = False
-        self.scheduler.ledger.cache.take_changes()
-        return wire.Joined(profile, self.load(), tuple(self.scheduler.ledger.cache.hashes()))
+        self.scheduler.ledger.prefixes.take_changes()
+        return wire.Joined(profile, self.load(), tuple(self.scheduler.ledger.prefixes.hashes()))
 
     def load(self) -> wire.Load:
         ledger, queue, batcher = self.scheduler.ledger, self.scheduler.queue, self.scheduler.batcher
@@ -182,6 +185,7 @@ class Worker:
             prompt_tokens_computed=self._prompt_tokens_computed,
             costs=batcher.costs,
             target_step_s=batcher.target_step_s,
+            adapters=ledger.adapters.loaded,
         )
 
     def _run(self, plan: Plan, started_s: float) -> None:
@@ -196,17 +200,28 @@ class Worker:
                 prompt_tokens += length
                 self._prompt_tokens_computed += max(0, min(length, len(job.record.prompt) - start))
                 self._events.append(wire.Progressed(job.key, start + length))
-        for job, token in sampled:
-            position, reason = job.generated - 1, job.finish_reason
-            if reason and self.grammars.has_failed(job):
-                reason = FinishReason.FAILED
-            self._tokens.append(wire.Token(*job.key, position, token, reason, job.scores.get(position)))
-            if job.finish_reason:
-                self._end(job)
-        decode_tokens = sum(work.is_decode for work in plan.work)
-        self._report(wire.StepTimed(decode_tokens, prompt_tokens, self._clock() - started_s, engine_s))
+        counts = Counter([job for job, _ in sampled])
+        for job, count in counts.items():
+            self._announce(job, count)
+        streams, accepted = sum(work.is_decode for work in plan.work), len(sampled) - len(counts)
+        decode_tokens = plan.shape.tokens - prompt_tokens
+        step_s = self._clock() - started_s
+        self._report(
+            wire.StepTimed(decode_tokens, prompt_tokens, step_s, engine_s, decode_tokens - streams, accepted)
+        )
         self._pump()
-        self._status.log(plan, now - run_started_s, now)
+        self._status.log(plan, now - run_started_s, now, accepted)
+
+    def _announce(self, job: Job, count: int) -> None:
+        """Report a job's latest tokens, and end it if they do."""
+        generated, reason = job.generated, job.finish_reason
+        if reason and self.grammars.has_failed(job):
+            reason = FinishReason.FAILED
+        for position, token in enumerate(job.tokens[-count:], generated - count):
+            ending = reason if position == generated - 1 else None
+            self._tokens.append(wire.Token(*job.key, position, token, ending, job.scores.get(position)))
+        if reason:
+            self._end(job)
 
     def _submit(self, job: Job) -> bool:
         if job.key in self.jobs:
@@ -264,7 +279,7 @@ class Worker:
         self._is_report_due = True
 
     def _report(self, step: wire.StepTimed | None = None) -> None:
-        gained, lost = self.scheduler.ledger.cache.take_changes()
+        gained, lost = self.scheduler.ledger.prefixes.take_changes()
         tokens, events = tuple(self._tokens), tuple(self._events)
         self._outbox.report(wire.Report(self.load(), tokens, events, tuple(gained), tuple(lost), step))
         self._tokens.clear()

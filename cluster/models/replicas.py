@@ -1,4 +1,4 @@
-"""Gets the router's model onto a worker's node."""
+"""Gets the router's model and adapters onto a worker's node."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from cluster.models import cache
 from cluster.models.gguf_files import parts_of
 from cluster.models.sources import pull
 from workers.engine.inspection import as_on_disk
-from workers.model import ModelError, ModelInfo
+from workers.model import AdapterInfo, ModelError, ModelInfo, Weights
 
 _CHUNK_BYTES = 8 << 20
 
@@ -21,14 +21,14 @@ ReadChunk = Callable[[int, int], bytes]
 logger = logging.getLogger("baton.cluster")
 
 
-def read_chunk(model: ModelInfo, part: int, offset: int) -> bytes:
+def read_chunk(model: ModelInfo | AdapterInfo, part: int, offset: int) -> bytes:
     """Empty at the end of the part."""
     with model.parts[part].open("rb") as file:
         file.seek(offset)
         return file.read(_CHUNK_BYTES)
 
 
-def obtain(model: ModelInfo, hub_id: str | None, read: ReadChunk) -> ModelInfo:
+def obtain(model: Weights, hub_id: str | None, read: ReadChunk) -> Weights:
     """The first that has the model's fingerprint: the same path, an earlier copy, the hub, a copy."""
     copy = _at(model, cache.copies(model.fingerprint) / model.path.name)
     if found := _verified(model, model.path) or _verified_or_removed(copy):
@@ -44,13 +44,13 @@ def obtain(model: ModelInfo, hub_id: str | None, read: ReadChunk) -> ModelInfo:
         for part, path in enumerate(copy.parts):
             cache.create_once(path, partial(_write, read, part))
     except OSError as error:
-        raise ModelError(f"Cannot copy the model to {copy.path.parent}: {error.strerror}.") from None
+        raise ModelError(f"Cannot copy {model.path.name} to {copy.path.parent}: {error.strerror}.") from None
     if found := _verified_or_removed(copy):
         return found
     raise ModelError(f"{model.path} has changed on the router's node since it was deployed, so deploy again.")
 
 
-def _verified_or_removed(copy: ModelInfo) -> ModelInfo | None:
+def _verified_or_removed(copy: Weights) -> Weights | None:
     # With a part missing, another worker may be in the middle of copying.
     if not all(path.exists() for path in copy.parts):
         return None
@@ -60,11 +60,13 @@ def _verified_or_removed(copy: ModelInfo) -> ModelInfo | None:
     return found
 
 
-def _at(model: ModelInfo, path: Path) -> ModelInfo:
+def _at(model: Weights, path: Path) -> Weights:
+    if isinstance(model, AdapterInfo):
+        return replace(model, path=path)
     return replace(model, path=path, further_parts=tuple(map(path.with_name, parts_of(path.name)[1:])))
 
 
-def _verified(model: ModelInfo, path: Path) -> ModelInfo | None:
+def _verified(model: Weights, path: Path) -> Weights | None:
     with suppress(ModelError):
         here = as_on_disk(_at(model, path))
         if here.fingerprint == model.fingerprint:

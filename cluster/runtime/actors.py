@@ -13,6 +13,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import ray
@@ -25,7 +26,7 @@ from cluster.logs import configure_logging, send_stderr_to
 from cluster.ports import explain_bind_error
 from cluster.runtime import registry
 from cluster.runtime.nodes import own_address
-from workers.model import ModelError, ModelInfo
+from workers.model import ModelError, Weights
 from workers.wire.sockets import PortsTakenError
 
 if TYPE_CHECKING:
@@ -106,7 +107,8 @@ class WorkerActor(_Actor[WorkerLaunch]):
                 host=common.network.address_on(own_address()),
                 ports=common.network.port_range,
                 node=own_address(),
-                model=self._model(),
+                model=self._obtain(common.model, common.hub_id),
+                adapters=tuple(self._obtain(adapter, None) for adapter in common.adapters),
                 settings=plan.settings.model_copy(update={"threads": threads}),
                 engine=common.engine,
                 keys=common.keys,
@@ -114,14 +116,13 @@ class WorkerActor(_Actor[WorkerLaunch]):
         )
         return lambda: process.run(_locate_router)
 
-    def _model(self) -> ModelInfo:
+    def _obtain(self, weights: Weights, hub_id: str | None) -> Weights:
         from cluster.models.replicas import obtain
         from workers.engine.inspection import as_on_disk
 
-        common = self._launch.common
-        if own_address() == common.router_address:
-            return as_on_disk(common.model)
-        return obtain(common.model, common.hub_id, _read_from_router)
+        if own_address() == self._launch.common.router_address:
+            return as_on_disk(weights)
+        return obtain(weights, hub_id, partial(_read_from_router, weights.fingerprint))
 
 
 class RouterActor(_Actor[RouterLaunch]):
@@ -141,6 +142,7 @@ class RouterActor(_Actor[RouterLaunch]):
             model_name=launch.model_name,
             served_model_name=launch.served_model_name,
             chat_template=launch.chat_template,
+            adapters=common.adapters,
             context_tokens=common.engine.context_tokens,
             router=launch.router,
             gateway=launch.gateway,
@@ -161,10 +163,12 @@ class RouterActor(_Actor[RouterLaunch]):
     def endpoint(self) -> str | None:
         return self._server.endpoint if self._server else None
 
-    def read_model(self, part: int, offset: int) -> bytes:
+    def read_weights(self, fingerprint: str, part: int, offset: int) -> bytes:
         from cluster.models.replicas import read_chunk
 
-        return read_chunk(self._launch.common.model, part, offset)
+        common = self._launch.common
+        adapter = next((each for each in common.adapters if each.fingerprint == fingerprint), None)
+        return read_chunk(adapter or common.model, part, offset)
 
     # For the supervisor
 
@@ -225,10 +229,10 @@ def _locate_router() -> str:
         time.sleep(_LOCATE_PAUSE_S)
 
 
-def _read_from_router(part: int, offset: int) -> bytes:
+def _read_from_router(fingerprint: str, part: int, offset: int) -> bytes:
     try:
-        read: Any = ray.get_actor(ROUTER).read_model.options(max_task_retries=-1)
-        chunk: object = ray.get(read.remote(part, offset))
+        read: Any = ray.get_actor(ROUTER).read_weights.options(max_task_retries=-1)
+        chunk: object = ray.get(read.remote(fingerprint, part, offset))
     except (RayError, ValueError) as error:
         cause = error.cause if isinstance(error, RayTaskError) else error
         raise ModelError(f"Cannot copy the model from the router's node: {cause}") from None

@@ -37,8 +37,8 @@ def load_settings(
     winners = _layer(assignments)
     tree: dict[str, Any] = {}
     for key, assignment in winners.items():
-        # A resource's name may have dots.
-        *path, name = key.split(".", 2)
+        # The names in a mapping may have dots.
+        *path, name = key.split(".", (mapping_of(key) or key).count(".") + 1)
         branch = tree
         for part in path:
             branch = branch.setdefault(part, {})
@@ -71,10 +71,10 @@ def _read_mapping(assignment: Assignment) -> dict[str, str]:
         with suppress(ValueError):
             if text.startswith("{"):
                 return {name: str(amount) for name, amount in json.loads(text).items()}
-            pairs = (item.split("=") for item in text.split(",") if item)
+            pairs = (item.split("=", 1) for item in text.split(",") if item)
             return {name.strip(): amount for name, amount in pairs}
     raise SettingsError(
-        f'{assignment.origin}: {assignment.key} takes names and amounts, written as a=1,b=2 or as {{"a": 1}}.'
+        f'{assignment.origin}: {assignment.key} takes names and values, written as a=1,b=2 or as {{"a": 1}}.'
     )
 
 

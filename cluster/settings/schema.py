@@ -41,7 +41,16 @@ def _are_custom(resources: dict[str, float]) -> dict[str, float]:
 Amount = Annotated[float, AfterValidator(_is_an_amount)]
 
 
+def _are_named_files(adapters: dict[str, str]) -> dict[str, str]:
+    for name, path in adapters.items():
+        if not (name and name.isprintable() and path):
+            raise ValueError(f"an adapter needs a name and a file, and {name!r} has {path!r}")
+    return adapters
+
+
 class PoolSettings(WorkerSettings):
+    kv_tokens: int | None = Field(None, ge=32)  # type: ignore[assignment]
+    """Cells in the KV pool. Default: from the model's context and the memory available."""
     replicas: int = Field(1, ge=0)
     """Workers in this role. One role may have none, unless `router.disaggregate` is `always`."""
     num_gpus: Amount = Field(0, ge=0)
@@ -72,6 +81,8 @@ class Settings(BaseSettings):
     """The name that clients give as `model`. Default: the hub id, or the name of the file or folder."""
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja file to use in place of the model's chat template."""
+    adapters: Annotated[dict[str, str], AfterValidator(_are_named_files)] = Field({})
+    """LoRA adapters: GGUF files, by the name that clients give as `model`."""
     host: str = Field("127.0.0.1", min_length=1)
     """The address that the HTTP server listens on."""
     port: int = Field(8000, ge=0, le=65535)

@@ -39,7 +39,7 @@ def _can_take(taker: Forecast, request: Request) -> bool:
     if request.target and request.target.worker is taker.worker:
         return True
     has_slot = taker.worker.has_room(request, may_queue=False) and not taker.worker.has_online_queue()
-    return has_slot and taker.has_cells_for(request, 0)
+    return has_slot and taker.has_memory_for(request, 0)
 
 
 def _clear_prefill_worker(forecasts: Sequence[Forecast]) -> Move | None:

@@ -7,6 +7,8 @@ _LIKELY_OUTPUT_TOKENS = 128
 """`max_tokens` is only a ceiling, and is often the whole context."""
 _LINK_BYTES_PER_S = 1e9
 _LEAST_PREFILL_SHARE = 1 / 3
+_ADAPTER_LOAD_STEPS = 16
+"""What loading an adapter counts as, in lone steps. It also evicts another, and adds a call to every step."""
 
 
 def likely_output(request: Request) -> int:
@@ -55,7 +57,7 @@ class Forecast:
     def prefill_cost_s(self, request: Request, hit: int) -> float:
         """The waiting that a prompt adds: its own, and that of the longer ones that it passes."""
         own_s = self.beside_streams_s(hit, request.length)
-        cost_s = own_s
+        cost_s = own_s + self.adapter_s(request)
         for other in self.prompts:
             if other.request.rank < request.rank:
                 cost_s += self.remaining_s(other)
@@ -66,24 +68,38 @@ class Forecast:
         return cost_s + (self.costs.tiled_s(0, self.costs.tile_tokens) / 2 if self.prompts else 0)
 
     def decode_cost_s(self, request: Request) -> float:
-        return likely_output(request) * (self.eventual_step_s() + self.stream_s(request))
+        return likely_output(request) * (self.eventual_step_s() + self.stream_s(request)) + self.adapter_s(
+            request
+        )
+
+    def adapter_s(self, request: Request) -> float:
+        adapter, worker = request.record.adapter, self.worker
+        if not adapter or adapter in worker.load.adapters or adapter in worker.placed_adapters():
+            return 0.0
+        return _ADAPTER_LOAD_STEPS * (self.costs.base_s + self.costs.decode_token_s)
 
     def transfer_s(self, request: Request, hit: int) -> float:
-        return (request.length - hit) * self.worker.profile.cell_bytes / _LINK_BYTES_PER_S
+        return self._unshared(request, hit) * self.worker.profile.cell_bytes / _LINK_BYTES_PER_S
 
     def backlog_s(self) -> float:
         """All the work that is placed here."""
         prompts_s = sum(self.alone_s(prompt.computed, prompt.request.length) for prompt in self.prompts)
         return prompts_s + sum(likely_output(p.request) * self.stream_s(p.request) for p in self.staying)
 
-    def has_cells_for(self, request: Request, hit: int) -> bool:
-        load = self.worker.load
+    def has_memory_for(self, request: Request, hit: int) -> bool:
+        load, adapter = self.worker.load, request.record.adapter
+        if adapter and len(self.worker.placed_adapters() - {adapter}) >= self.worker.profile.adapter_slots:
+            return False
         unseated = sum(p.remaining for p in self.staying if not p.is_seated)
         used = load.kv_used
         if self.worker.profile.preempts_offline:
             # Cells that offline work holds are there for the taking.
             used = min(used, sum(p.request.length for p in self.staying if p.is_seated))
-        return used + unseated + request.length - hit <= self.worker.profile.kv_total
+        return used + unseated + self._unshared(request, hit) <= self.worker.profile.kv_total
+
+    def _unshared(self, request: Request, hit: int) -> int:
+        """A hit on a whole state saves computing, but neither cells nor bytes on the wire."""
+        return request.length - (0 if self.worker.profile.caches_states else hit)
 
     def _step_s(self, streams: list[Placement]) -> float:
         return self.costs.base_s + self.costs.decode_s(len(streams), sum(p.request.length for p in streams))

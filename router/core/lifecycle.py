@@ -41,7 +41,7 @@ class Lifecycle:
         self._on_last_try: Request | None = None
 
     def admit(self, record: Record, now: float) -> Request:
-        hashes = extend_hashes([], record.prompt, record.cache_salt)
+        hashes = extend_hashes([], record.prompt, record.cache_key)
         request = Request(record, self._order.rank(record.urgency, now), next(self._serials), now, hashes)
         self.requests[record.request_id] = request
         self.queue.add(request)

@@ -32,7 +32,7 @@ class RoutingPolicy(Protocol):
 
 
 class _Option(NamedTuple):
-    lacks_cells: bool
+    lacks_memory: bool
     cost_s: float
     forecast: Forecast
     hit: int
@@ -46,9 +46,9 @@ def _options(
     for worker in workers:
         forecast, hit = Forecast(worker, with_offline=request.rank.offline), worker.expected_hit(request)
         options.append(
-            _Option(not forecast.has_cells_for(request, hit), cost_s(forecast, hit), forecast, hit)
+            _Option(not forecast.has_memory_for(request, hit), cost_s(forecast, hit), forecast, hit)
         )
-    return sorted(options, key=lambda o: (o.lacks_cells, o.cost_s, len(o.forecast.worker.cached_blocks)))
+    return sorted(options, key=lambda o: (o.lacks_memory, o.cost_s, len(o.forecast.worker.cached_blocks)))
 
 
 def _for_prefill(request: Request, workers: Sequence[WorkerView]) -> list[_Option]:
@@ -69,7 +69,7 @@ def _colocated(request: Request, workers: Sequence[WorkerView]) -> Route | None:
 
     def cost_s(forecast: Forecast, hit: int) -> float:
         own_s = forecast.alone_s(hit, request.length) + likely_output(request) * forecast.stream_s(request)
-        return forecast.backlog_s() + own_s
+        return forecast.backlog_s() + own_s + forecast.adapter_s(request)
 
     options = _options(request, workers, cost_s)
     return _on(options[0]) if options else None
@@ -103,10 +103,13 @@ class Auto:
             _for_decode(request, candidates.decode),
         )
         best = _on(prefill)
-        best_cost = (prefill.lacks_cells, prefill.cost_s)
+        best_cost = (prefill.lacks_memory, prefill.cost_s)
         if request.tokens_left > 1:
             best = Route(prefill.forecast.worker, decoders[0].forecast.worker)
-            best_cost = (prefill.lacks_cells or decoders[0].lacks_cells, prefill.cost_s + decoders[0].cost_s)
+            best_cost = (
+                prefill.lacks_memory or decoders[0].lacks_memory,
+                prefill.cost_s + decoders[0].cost_s,
+            )
         for option in decoders:
             forecast, hit = option.forecast, option.hit
             if request.length - hit <= _FEW_UNCACHED_TOKENS and forecast.spare_share() > 0:
@@ -117,6 +120,6 @@ class Auto:
                 continue
             if request.tokens_left > 1:
                 cost_s += forecast.decode_cost_s(request)
-            if (option.lacks_cells, cost_s) < best_cost:
-                best, best_cost = _on(option), (option.lacks_cells, cost_s)
+            if (option.lacks_memory, cost_s) < best_cost:
+                best, best_cost = _on(option), (option.lacks_memory, cost_s)
         return best

@@ -97,8 +97,13 @@ class WorkerView:
                 self.promised_blocks[block] = placement
 
     def expected_hit(self, request: Request) -> int:
-        """In time that grows with the logarithm of the prompt, not with the cache."""
+        """In time that grows with the prompt at most, not with the cache."""
         limit = 0 if request.scores_prompt else reusable_blocks(request.length)
+        if self.profile.caches_states:
+            ends = range(min(limit, len(request.hashes)), 0, -1)
+            return BLOCK_TOKENS * next(
+                (end for end in ends if request.hashes[end - 1] in self.cached_blocks), 0
+            )
         return BLOCK_TOKENS * count_known(request.hashes, _Prefixes(self, request), limit)
 
     def has_room(self, request: Request, *, may_queue: bool) -> bool:
@@ -115,6 +120,9 @@ class WorkerView:
             for other in self.placements.values()
         )
         return ahead < limit
+
+    def placed_adapters(self) -> set[str]:
+        return {placement.request.record.adapter for placement in self.placements.values()} - {""}
 
     def has_online_queue(self) -> bool:
         """Whether online requests wait for a seat here, and not merely for the worker's answer."""

@@ -1,7 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from starlette.responses import Response
@@ -59,8 +59,8 @@ def unsupported(param: str, problem: str) -> ApiError:
     return invalid(param, problem, "unsupported_parameter")
 
 
-def unknown_model(asked: str, served: str) -> ApiError:
-    message = f"The model {asked[:200]!r} does not exist. This server has {served!r}."
+def unknown_model(asked: str, served: Sequence[str]) -> ApiError:
+    message = f"The model {asked[:200]!r} does not exist. This server has {', '.join(map(repr, served))}."
     return ApiError(404, message, param="model", code="model_not_found")
 
 

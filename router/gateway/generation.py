@@ -35,5 +35,9 @@ class Generation:
     """False under `max_tokens: 0`. The one token that each record then has is dropped."""
 
     @property
+    def adapter(self) -> str:
+        return self.prompts[0].records[0].adapter
+
+    @property
     def has_logprobs(self) -> bool:
         return self.prompts[0].records[0].sampling.top_logprobs is not None

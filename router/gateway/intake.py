@@ -1,6 +1,7 @@
 """From a request's body to `Record`s that the engine can trust. No I/O, and safe on any thread."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,11 +30,12 @@ class Intake:
     """Raises `ApiError` for a request that cannot be served. `serial` makes the answer's id."""
 
     def __init__(
-        self, prompts: Prompts, chat: ChatFormat, model_name: str, settings: GatewaySettings
+        self, prompts: Prompts, chat: ChatFormat, model_names: Sequence[str], settings: GatewaySettings
     ) -> None:
+        """`model_names` has the base model's name, and then those of the adapters."""
         self._prompts = prompts
         self._chat = chat
-        self._model_name = model_name
+        self._model_names = model_names
         self._settings = settings
 
     def chat(self, data: bytes, serial: str) -> Generation:
@@ -48,7 +50,7 @@ class Intake:
             body, max_tokens, plan.grammar, body.top_logprobs if body.logprobs else None
         )
         answer_id = f"chatcmpl-{serial}"
-        prompt = Prompt(_records(answer_id, 0, tokens, sampling, body))
+        prompt = Prompt(self._records(answer_id, 0, tokens, sampling, body))
         stream = body.stream_options if body.stream else None
         return Generation(
             answer_id, (prompt,), self._stops(body), stream, plan.grammar, plan.new_parser, True
@@ -67,7 +69,7 @@ class Intake:
             tokens = self._prompts.read(given, "prompt", tokenize)
             max_tokens = self._max_tokens(body, len(tokens), COMPLETION_DEFAULT_TOKENS if wants_tokens else 1)
             sampling = self._sampling(body, max_tokens, grammar, body.logprobs)
-            prompt = Prompt(_records(answer_id, index * body.n, tokens, sampling, body))
+            prompt = Prompt(self._records(answer_id, index * body.n, tokens, sampling, body))
             if body.echo:
                 echo = given if isinstance(given, str) else self._prompts.text_of(tokens)
                 prompt = _scored(replace(prompt, echo=echo), body.logprobs)
@@ -83,8 +85,8 @@ class Intake:
         messages, limit = fields.get("messages"), self._settings.max_messages
         if isinstance(messages, list) and len(messages) > limit:
             raise invalid("messages", f"more than {limit} of them (gateway.max_messages).", "limit_exceeded")
-        if isinstance(model := fields.get("model"), str) and model not in ("", self._model_name):
-            raise unknown_model(model, self._model_name)
+        if isinstance(model := fields.get("model"), str) and model not in ("", *self._model_names):
+            raise unknown_model(model, self._model_names)
         return fields
 
     def _check_choices(self, body: GenerationBody, prompts: int) -> None:
@@ -146,21 +148,26 @@ class Intake:
             )
         return tuple(stop for stop in stops if stop)
 
-
-def _records(
-    answer_id: str, first_index: int, tokens: tuple[int, ...], sampling: Sampling, body: GenerationBody
-) -> tuple[Record, ...]:
-    """The first choice is the answer that `n: 1` gives for the same seed."""
-    return tuple(
-        Record(
-            request_id=f"{answer_id}-{first_index + offset}" if first_index + offset else answer_id,
-            prompt=tokens,
-            sampling=replace(sampling, seed=(sampling.seed + offset) % 2**64),
-            urgency=_urgency(body),
-            cache_salt=body.cache_salt,
+    def _records(
+        self,
+        answer_id: str,
+        first_index: int,
+        tokens: tuple[int, ...],
+        sampling: Sampling,
+        body: GenerationBody,
+    ) -> tuple[Record, ...]:
+        """The first choice is the answer that `n: 1` gives for the same seed."""
+        return tuple(
+            Record(
+                request_id=f"{answer_id}-{first_index + offset}" if first_index + offset else answer_id,
+                prompt=tokens,
+                sampling=replace(sampling, seed=(sampling.seed + offset) % 2**64),
+                urgency=_urgency(body),
+                cache_salt=body.cache_salt,
+                adapter=body.model if body.model in self._model_names[1:] else "",
+            )
+            for offset in range(body.n)
         )
-        for offset in range(body.n)
-    )
 
 
 def _scored(prompt: Prompt, top: int | None) -> Prompt:

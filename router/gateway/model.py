@@ -1,7 +1,7 @@
 """The served model as the routes see it, and the threads that keep slow preparation off the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TypeVar
@@ -35,13 +35,14 @@ class Model:
         name: str,
         root: str,
         chat_template: str | None,
+        adapters: Sequence[str] = (),
     ) -> None:
         """`context_tokens` bounds prompt and answer together."""
-        self.name, self.root = name, root
+        self.name, self.root, self.adapters = name, root, adapters
         self.vocabulary = vocabulary
         self.prompts = Prompts(vocabulary, context_tokens)
         self.chat = ChatFormat(vocabulary, chat_template)
-        self.intake = Intake(self.prompts, self.chat, name, settings)
+        self.intake = Intake(self.prompts, self.chat, [name, *adapters], settings)
         self._max_body_bytes = settings.max_body_bytes
         self._intake_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="intake")
         self._grammar_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")

@@ -26,7 +26,7 @@ def openai_routes(backend: Backend, model: Model, settings: GatewaySettings) -> 
         Route(backend, dialect, spelling, model.name, settings.max_unsent_bytes)
         for dialect in (ChatDialect(spelling.spelled), CompletionDialect(spelling.spelled))
     )
-    card = {
+    card: dict[str, object] = {
         "id": model.name,
         "object": "model",
         "created": int(time.time()),
@@ -34,6 +34,7 @@ def openai_routes(backend: Backend, model: Model, settings: GatewaySettings) -> 
         "root": model.root,
         "max_model_len": model.prompts.context_tokens,
     }
+    cards = {model.name: card} | {name: card | {"id": name, "parent": model.name} for name in model.adapters}
 
     async def generate(
         request: Request, prepare: Callable[[bytes, str], Generation], route: Route
@@ -53,12 +54,12 @@ def openai_routes(backend: Backend, model: Model, settings: GatewaySettings) -> 
 
     @routes.get("/models")
     async def list_models() -> dict[str, object]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @routes.get("/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, object]:
-        if name != model.name:
-            raise unknown_model(name, model.name)
-        return card
+        if name not in cards:
+            raise unknown_model(name, list(cards))
+        return cards[name]
 
     return routes

@@ -48,7 +48,7 @@ class Reply(Response, ABC):
         self._route = route
         self._id = generation.id
         self._groups = list(create_choices(generation, route.spelling, self))
-        self._answer = Answer(route.dialect, route.model_name, generation, self._groups)
+        self._answer = Answer(route.dialect, generation.adapter or route.model_name, generation, self._groups)
         self._unfinished = sum(map(len, self._groups))
         self._running: set[Choice] = set()
         self._error: ApiError | None = None

@@ -29,12 +29,20 @@ class NodeSpec:
     cell_bytes: int = 23_040
     model_fingerprint: str = MODEL_FINGERPRINT
     kv_format: str = "fake"
+    state_bytes: int = 0
+    """Above zero, the model is a hybrid."""
 
     def layout(self) -> Layout:
-        shared, settings = not self.deterministic, self.settings
+        shared, settings = not (self.deterministic or self.state_bytes), self.settings
         sequence_ids = 255 if shared else settings.slots
         return Layout(
-            shared, settings.kv_tokens, sequence_ids, self.cell_bytes, self.costs.tile_tokens, not shared
+            shared,
+            settings.kv_tokens,
+            sequence_ids,
+            self.cell_bytes,
+            self.costs.tile_tokens,
+            self.deterministic,
+            state_bytes=self.state_bytes,
         )
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,19 @@ def test_context(settings, context_tokens):
     assert plan(**settings).engine.context_tokens == context_tokens
 
 
+@pytest.mark.parametrize(
+    ("model", "engine", "words"),
+    [
+        ({"window_tokens": 512}, DETERMINISTIC, "only for plain attention"),
+        ({"state_bytes": 512}, DETERMINISTIC, "only for plain attention"),
+        ({"can_quantize_kv": False}, {"kv_type": "q8_0"}, "multiple of 32"),
+    ],
+)
+def test_what_the_model_cannot_do_is_refused(model, engine, words):
+    with pytest.raises(SettingsError, match=words):
+        plan_deployment(Settings(engine=engine), replace(MODEL, **model), "model")
+
+
 def test_deterministic_mode_has_fewer_slots():
     assert [worker.settings.slots for worker in plan(engine=DETERMINISTIC).workers.values()] == [8, 8]
 
@@ -59,13 +73,17 @@ def test_deterministic_mode_has_fewer_slots():
     [
         ({"engine": {"context_tokens": 8193}}, "the model's context is only 8192"),
         ({"engine": {"context_tokens": 101}, "decode": {"kv_tokens": 100}}, "decode.kv_tokens is only 100"),
-        ({"engine": DETERMINISTIC | {"context_tokens": 8000}}, "kv_tokens / prefill.slots"),
+        (
+            {"engine": DETERMINISTIC | {"context_tokens": 8000}, "prefill": {"kv_tokens": 9000}},
+            "kv_tokens / prefill.slots",
+        ),
         ({"engine": DETERMINISTIC, "decode": {"slots": 4}}, "prefill.slots is 8 and decode.slots is 4"),
         (
             {"engine": DETERMINISTIC, "prefill": {"replicas": 0}, "decode": {"slots": 40, "kv_tokens": 32}},
             "No request fits",
         ),
-        ({"decode": {"capacity_policy": "max_requests"}}, "decode: max_requests"),
+        ({"decode": {"capacity_policy": "max_requests", "kv_tokens": 16384}}, "decode: max_requests"),
+        ({"adapters": {"model": "a.gguf"}}, "name of the model itself"),
     ],
 )
 def test_refusals(settings, words):

@@ -216,15 +216,21 @@ def test_resources_keep_their_case_in_variables(load, monkeypatch):
     assert (settings.prefill.demand, settings.decode.demand) == ({"Big": 1}, {"Fast": 1, "GPU": 0.5})
 
 
+def test_adapters_keep_their_names_as_written(load):
+    assert load("adapters:\n  Org/Law-v1.2: a=b.gguf").adapters == {"Org/Law-v1.2": "a=b.gguf"}
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("decode.resources: [fast]", "line 1: decode.resources takes names and amounts"),
-        ("decode.resources: fast", "line 1: decode.resources takes names and amounts"),
+        ("decode.resources: [fast]", "line 1: decode.resources takes names and values"),
+        ("decode.resources: fast", "line 1: decode.resources takes names and values"),
         ("decode.resources:\n  fast: many", "line 2: decode.resources.fast: input should be a valid number"),
         ("decode.resources:\n  fast: -1", "line 2: decode.resources.fast: "),
         ("decode.resources:\n  fast: 1\n  fast: 2", "set twice"),
         ("decode.resources: {GPU: 1}", "set num_gpus in place of GPU"),
+        ("adapters:\n  law:", "adapters.law"),
+        ("adapters:\n  law: ''", "needs a name and a file"),
         ("decode.num_gpus: 1.5", "whole numbers"),
         ("network.ports: 20099-20000", "such as 20000-20099"),
         ("network.ports: 80", "from 1024"),

@@ -23,8 +23,11 @@ LONGEST_FREEZE_S = 4.5
 FAULTS = ("cancel", "kill", "freeze", "drain", "corrupt", "lose", "restart")
 PATTERN = "(x[a-f]{3}y[0-9]{2}){4}"
 """What it allows depends on all the output so far."""
+REFRAIN = "(abcde[fg]){8}"
+"""Drafts of it are mostly right. Its scores show whether the KV is."""
 
 shapes = st.tuples(st.integers(0, 3), st.integers(0, 3)).filter(any)
+layouts = st.sampled_from(["shared", "aligned", "hybrid"])
 routers = st.fixed_dictionaries(
     {
         "disaggregate": st.sampled_from(["always", "auto"]),
@@ -34,12 +37,17 @@ routers = st.fixed_dictionaries(
 )
 
 
-def random_spec(rng, worker_id, deterministic):
+def random_spec(rng, worker_id, layout):
+    deterministic = layout == "aligned"
     slots, policy = rng.choice([1, 2, 4]), rng.choice(list(CapacityPolicyName))
     needs_all = deterministic or policy is CapacityPolicyName.MAX_REQUESTS
     return spec(
         worker_id,
         deterministic=deterministic,
+        state_bytes=100_000 * (layout == "hybrid"),
+        snapshot_mib=rng.choice([1, 1024]),
+        adapter_slots=rng.choice([1, 2]),
+        speculative_tokens=rng.choice([0, 3]),
         cell_bytes=rng.choice([1024, 100_000]),
         handoff_window_mib=rng.choice([1, 8]),
         slots=slots,
@@ -68,6 +76,12 @@ class AnyRoute:
 def with_extras(request, rng):
     if rng.random() < 0.25:
         request = asking(request, grammar=LLMatcher.grammar_from_regex(PATTERN), temperature=2)
+    elif rng.random() < 0.25:
+        request = asking(
+            request, grammar=LLMatcher.grammar_from_regex(REFRAIN), temperature=2, top_logprobs=1
+        )
+    if rng.random() < 0.3:
+        request = replace(request, adapter=rng.choice("abc"))
     if rng.random() < 0.3:
         request = asking(request, top_logprobs=rng.choice([0, 2]))
     if rng.random() < 0.15:
@@ -140,7 +154,7 @@ def check_ending(cluster, transcript, faults, router):
         whole, scores = undisturbed(transcript.record)
     assert transcript.scores == scores[: len(transcript.tokens)]
     if sampling.grammar and END_TOKEN in transcript.tokens:
-        assert re.fullmatch(PATTERN, "".join(SPELLINGS[token] for token in transcript.tokens))
+        assert re.fullmatch(f"{PATTERN}|{REFRAIN}", "".join(SPELLINGS[token] for token in transcript.tokens))
     stop_after = cluster.stop_after.get(transcript.record.request_id, len(whole) + 1)
     match outcome(transcript):
         case Outcome.STOP:
@@ -157,14 +171,14 @@ def check_ending(cluster, transcript, faults, router):
             assert transcript.tokens == whole[: len(transcript.tokens)]
 
 
-def simulate(shape, router, deterministic, faults, seed):
+def simulate(shape, router, layout, faults, seed):
     rng = random.Random(seed)
     ids = [
         f"{role}-{n}" for role, size in zip(("prefill", "decode"), shape, strict=True) for n in range(size)
     ]
     # Just enough retries, so that some requests come down to their last.
     deaths = faults.count("kill") + faults.count("freeze")
-    cluster = Cluster(*(random_spec(rng, one, deterministic) for one in ids), **router, max_retries=deaths)
+    cluster = Cluster(*(random_spec(rng, one, layout) for one in ids), **router, max_retries=deaths)
     slowest_s, duplicate_share = rng.choice([0.001, 0.03, 0.2]), rng.choice([0, 0, 0.1])
     cluster.timeline.latency_s = lambda: slowest_s * rng.random() ** 3
     cluster.timeline.copies = lambda: 1 + (rng.random() < duplicate_share)
@@ -196,17 +210,15 @@ def simulate(shape, router, deterministic, faults, seed):
 
 
 @settings(max_examples=150)
-@given(shapes, routers, st.booleans(), st.lists(st.sampled_from(FAULTS), max_size=8), st.integers(0, 2**32))
-def test_every_request_ends_once_with_its_exact_tokens_and_nothing_leaks(
-    shape, router, deterministic, faults, seed
-):
-    simulate(shape, router, deterministic, faults, seed)
+@given(shapes, routers, layouts, st.lists(st.sampled_from(FAULTS), max_size=8), st.integers(0, 2**32))
+def test_every_request_ends_once_with_its_exact_tokens_and_nothing_leaks(shape, router, layout, faults, seed):
+    simulate(shape, router, layout, faults, seed)
 
 
 def test_a_seed_fixes_the_whole_run():
     def run():
         router = {"disaggregate": "auto", "max_queue": 256}
-        cluster = simulate((2, 2), router, False, ["drain", "kill", "cancel"], seed=5)
+        cluster = simulate((2, 2), router, "shared", ["drain", "kill", "cancel"], seed=5)
         return [(transcript.times_s, transcript.endings) for transcript in cluster.transcripts.values()]
 
     assert run() == run()

@@ -17,7 +17,10 @@ DAMAGE = {
     "flipped bit": (lambda h, kv: (h, kv[:-1] + bytes([kv[-1] ^ 1])), "corrupt"),
     "cut short": (lambda h, kv: (h, kv[:-8]), "cut short"),
     "wrong token": (lambda h, kv: (replace(h, tokens=(h.tokens[0] + 1,)), kv), "corrupt"),
-    "foreign": (lambda h, kv: resealed(replace(h, fingerprint="other"), kv), "another model or KV format"),
+    "foreign": (
+        lambda h, kv: resealed(replace(h, fingerprint="other"), kv),
+        "another model, adapter or KV format",
+    ),
     "gap": (lambda h, kv: resealed(replace(h, start=1), kv), "does not continue"),
     "beyond the tokens": (lambda h, kv: resealed(replace(h, end=21), kv), "does not continue"),
     "short at the source": (lambda h, kv: resealed(h, kv[:-8]), "engine refused"),
@@ -36,6 +39,13 @@ def test_bad_kv_is_never_imported_and_the_prompt_is_recomputed(damage):
     receiver.run(wire.TakeOver(key, ()))
     assert receiver.tokens() == expected_output(request)
     assert receiver.worker.load().prompt_tokens_computed == 20
+
+
+def test_kv_of_one_adapter_is_not_imported_for_another():
+    sender, receiver, request = Bench(), Bench(), record(20, 5)
+    receiver.run(wire.Reserve(Key(request.request_id, 2), replace(request, adapter="law"), Rank()))
+    start_hand_off(sender, receiver, replace(request, adapter="art"))
+    assert "adapter" in deliver_one(sender, receiver).error
 
 
 def test_the_sender_lets_go_only_when_the_last_range_is_acknowledged():

@@ -23,6 +23,11 @@ def fast_calls(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
     yield from ([chunk] for chunk in chunks if len(chunk.tokens) >= TILE_TOKENS)
 
 
+def ordered_calls(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """For recurrent layers, which split a call wherever sequence ids are not consecutive."""
+    return fast_calls(sorted(chunks, key=lambda chunk: chunk.sequence_id))
+
+
 def exact_calls(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
     """Keep each token on one kernel, whatever else runs and however its sequence was cut into steps.
 
@@ -40,7 +45,8 @@ def exact_calls(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
 
 def scoring_calls(chunk: Chunk) -> Iterator[list[Chunk]]:
     """A row of logits is as large as the vocabulary, so a call that gives one for each token is short."""
-    return _pieces(chunk._replace(wants_logits=False), TILE_TOKENS)
+    for (piece,) in _pieces(chunk, TILE_TOKENS):
+        yield [piece._replace(wants_logits=True, drafts=len(piece.tokens) - 1)]
 
 
 def _below_tile(chunks: list[Chunk]) -> Iterator[list[Chunk]]:

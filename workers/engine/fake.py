@@ -21,13 +21,13 @@ SPELLINGS = ["", *(string.digits + string.ascii_letters)[: VOCABULARY_SIZE - 1]]
 """By token, for grammars."""
 
 
-def _content(token: int, position: int) -> int:
-    return (token + 1) * (position * 7919 + 104729) % 1_000_003
+def _content(token: int, position: int, adapter: str) -> int:
+    return (token + 1) * (position * 7919 + 104729 + sum(adapter.encode())) % 1_000_003
 
 
-def expected_token(tokens: Sequence[int]) -> int:
+def expected_token(tokens: Sequence[int], adapter: str = "") -> int:
     """What greedy sampling gives after these tokens."""
-    return sum(_content(token, position) for position, token in enumerate(tokens)) % VOCABULARY_SIZE
+    return sum(_content(token, position, adapter) for position, token in enumerate(tokens)) % VOCABULARY_SIZE
 
 
 @dataclass(slots=True)
@@ -61,7 +61,8 @@ class FakeEngine:
         self._costs = costs
         self._spend = spend
         self._sequences = [_Sequence() for _ in range(layout.sequence_ids)]
-        self._longest = layout.cells if layout.shared else layout.cells // layout.sequence_ids
+        self.adapters: set[str] = set()
+        self._longest = layout.longest
         self._free = list(range(layout.cells))
         self._contents = np.zeros(layout.cells, np.int64)
         self._users = np.zeros(layout.cells, np.int32)
@@ -79,23 +80,28 @@ class FakeEngine:
             chunk.start + len(chunk.tokens) > self._longest for chunk in chunks
         ):
             raise EngineError("the KV cache is full")
-        logits = np.zeros((len(chunks), VOCABULARY_SIZE), np.float32)
-        rows = []
-        for row, (sequence_id, start, tokens, _, wants_logits) in zip(logits, chunks, strict=True):
+        totals = []
+        for sequence_id, start, tokens, _, wants_logits, drafts, adapter in chunks:
+            if adapter and adapter not in self.adapters:
+                raise EngineError(f"the adapter {adapter} is not loaded")
             sequence = self._sequences[sequence_id]
             if start != len(sequence.cells):
                 raise EngineError(f"sequence {sequence_id} does not go on at position {start}")
             if len(tokens) == 1:
-                cell, content = self._free.pop(), _content(tokens[0], start)
+                cell, content = self._free.pop(), _content(tokens[0], start, adapter)
                 self._contents[cell], self._users[cell] = content, 1
                 sequence.cells.append(cell)
                 sequence.total += content
             else:
                 positions = np.arange(start, start + len(tokens))
-                self._append(sequence, _content(np.asarray(tokens), positions))  # type: ignore[arg-type]
+                self._append(sequence, _content(np.asarray(tokens), positions, adapter))  # type: ignore[arg-type]
+            for guessed in range(drafts, 0, -1):
+                totals.append(sequence.total - int(self._contents[sequence.cells[-guessed:]].sum()))
             if wants_logits:
-                row[sequence.total % VOCABULARY_SIZE] = 10
-                rows.append(row)
+                totals.append(sequence.total)
+        rows = list(np.zeros((len(totals), VOCABULARY_SIZE), np.float32))
+        for row, total in zip(rows, totals, strict=True):
+            row[total % VOCABULARY_SIZE] = 10
         if self._costs:
             shape = StepShape.of(
                 ((chunk.start, len(chunk.tokens)) for chunk in chunks), self._costs.tile_tokens
@@ -110,6 +116,12 @@ class FakeEngine:
     def grammar_tokenizer(self) -> LLTokenizer:
         return LLTokenizer(TokenizerWrapper(_Tokenizer()))
 
+    def load_adapter(self, name: str) -> None:
+        self.adapters.add(name)
+
+    def unload_adapter(self, name: str) -> None:
+        self.adapters.remove(name)
+
     def length(self, sequence_id: int) -> int:
         return len(self._sequences[sequence_id].cells)
 
@@ -122,6 +134,8 @@ class FakeEngine:
 
     def trim(self, sequence_id: int, start: int) -> None:
         sequence = self._sequences[sequence_id]
+        if not self.layout.rewinds and start not in (0, len(sequence.cells)):
+            raise EngineError(f"cannot cut sequence {sequence_id} at position {start}")
         cells = np.array(sequence.cells[start:], np.intp)
         del sequence.cells[start:]
         sequence.total -= int(self._contents[cells].sum())

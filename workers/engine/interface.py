@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Logits: TypeAlias = NDArray[np.float32]
 Bytes: TypeAlias = bytes | memoryview
 
+MOST_OUTPUTS = 256
+"""Rows of logits from one forward pass."""
+
 
 class EngineError(Exception):
     """The engine refused something that the ledger allowed. The worker cannot go on."""
@@ -28,6 +31,32 @@ class Layout:
     """A prompt chunk shorter than this runs on a much slower attention kernel."""
     aligned: bool = False
     """A prompt must be cut at multiples of `tile_tokens`, and at its end."""
+    window_tokens: int = 0
+    """A second pool holds at most this many of each sequence's last positions."""
+    window_cells: int = 0
+    window_cell_bytes: int = 0
+    state_bytes: int = 0
+    """Each sequence id has a recurrent state of this size."""
+
+    @property
+    def rewinds(self) -> bool:
+        """A sequence can be cut back to any position. If not, it can only be emptied."""
+        return not (self.window_tokens or self.state_bytes)
+
+    @property
+    def longest(self) -> int:
+        """The most positions in one sequence. An aligned layout divides the cells among them."""
+        return self.cells // self.sequence_ids if self.aligned else self.cells
+
+    @property
+    def pool_bytes(self) -> int:
+        cells_bytes = self.cells * self.cell_bytes + self.window_cells * self.window_cell_bytes
+        return cells_bytes + self.sequence_ids * self.state_bytes
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """The size of an export of that many positions."""
+        window_bytes = min(tokens, self.window_tokens) * self.window_cell_bytes
+        return tokens * self.cell_bytes + window_bytes + self.state_bytes
 
 
 class Chunk(NamedTuple):
@@ -38,22 +67,29 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     is_prompt: bool
     wants_logits: bool
+    drafts: int = 0
+    """Its last tokens are guesses, so the logits before each of them are wanted too."""
+    adapter: str = ""
 
 
 class Engine(Protocol):
     layout: Layout
     end_tokens: frozenset[int]
     fingerprint: str
-    """Engines exchange KV only if this is equal. It covers the weights and the KV format."""
+    """Engines exchange KV only if this is equal. It covers the weights, the adapters and the KV format."""
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
-        """The logits after each chunk that wants them. The caller may overwrite them."""
+        """The logits that the chunks want, in order. The caller may overwrite them."""
 
     def forward_each(self, chunk: Chunk) -> Iterator[Logits]:
         """The logits after every token of a prompt's chunk, each valid until the next. Read them all."""
 
     def grammar_tokenizer(self) -> LLTokenizer:
         """Slow to make."""
+
+    def load_adapter(self, name: str) -> None: ...
+
+    def unload_adapter(self, name: str) -> None: ...
 
     def length(self, sequence_id: int) -> int:
         """The positions that the engine holds for a sequence."""

@@ -6,11 +6,15 @@ from collections import deque
 
 import llama_cpp
 
+from workers.engine.interface import MOST_OUTPUTS
+from workers.engine.layouts import MICROBATCH_TOKENS, SEQUENCE_IDS
 from workers.model import ModelError
+from workers.settings import KvType
 
 _NO_DEVICES = ctypes.c_void_p()
 """A list that holds only its terminator."""
 _GGML_LOG_LEVEL_ERROR = 4
+_GGML_TYPES = {KvType.F16: llama_cpp.GGML_TYPE_F16, KvType.Q8_0: llama_cpp.GGML_TYPE_Q8_0}
 _errors: deque[str] = deque(maxlen=3)
 
 
@@ -41,6 +45,22 @@ def model_parameters(gpu_layers: int) -> llama_cpp.llama_model_params:
             f"gpu_layers is {gpu_layers}, but the engine finds no GPU. Either it was built without GPU "
             "support (see docs/models.md), or no device is visible to it."
         )
+    return parameters
+
+
+def context_parameters(kv_tokens: int, kv_type: KvType) -> llama_cpp.llama_context_params:
+    """What decides the format of KV is fixed here, so that a CPU and a GPU can exchange it."""
+    parameters: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
+    # llama.cpp caps a batch at the context's size, and wants room for one output per sequence id.
+    parameters.n_ctx = max(kv_tokens, SEQUENCE_IDS)
+    parameters.n_batch = parameters.n_ubatch = MICROBATCH_TOKENS
+    parameters.n_outputs_max = MOST_OUTPUTS
+    parameters.n_seq_max = SEQUENCE_IDS
+    parameters.kv_unified = True
+    parameters.swa_full = False
+    parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    parameters.type_k = parameters.type_v = _GGML_TYPES[kv_type]
+    parameters.no_perf = True
     return parameters
 
 

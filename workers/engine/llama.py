@@ -8,16 +8,15 @@ import numpy as np
 from llguidance import LLTokenizer
 
 from workers.engine import library
-from workers.engine.calls import TILE_TOKENS, exact_calls, fast_calls, one_call, scoring_calls
+from workers.engine.adapters import LlamaAdapters
+from workers.engine.calls import exact_calls, fast_calls, one_call, ordered_calls, scoring_calls
 from workers.engine.grammar_tokenizer import grammar_tokenizer
-from workers.engine.interface import Bytes, Chunk, EngineError, Layout, Logits
+from workers.engine.interface import Bytes, Chunk, EngineError, Logits
+from workers.engine.layouts import MICROBATCH_TOKENS, SCRATCH_ID, plan_layout
 from workers.engine.vocabulary import Vocabulary
-from workers.model import ModelError, ModelInfo
+from workers.model import AdapterInfo, ModelError, ModelInfo, joint_fingerprint
 from workers.settings import EngineSettings
 
-_SEQUENCE_IDS = 256
-_SCRATCH_ID = _SEQUENCE_IDS - 1
-_MICROBATCH_TOKENS = 512
 _BYTE_POINTER = ctypes.POINTER(ctypes.c_uint8)
 
 
@@ -30,48 +29,41 @@ class LlamaEngine:
         kv_tokens: int,
         slots: int,
         threads: int,
-        max_batch_tokens: int = _MICROBATCH_TOKENS,
+        max_batch_tokens: int = MICROBATCH_TOKENS,
         gpu_layers: int = 0,
+        adapters: Sequence[AdapterInfo] = (),
     ) -> None:
-        shared = not settings.deterministic
-        self.layout = Layout(
-            shared=shared,
-            cells=kv_tokens,
-            sequence_ids=_SCRATCH_ID if shared else slots,
-            cell_bytes=model.kv_bytes_per_token,
-            tile_tokens=TILE_TOKENS,
-            aligned=settings.deterministic,
-        )
-        layout_name = "shared" if shared else f"private-{slots}"
-        self.fingerprint = f"{model.fingerprint}/{settings.kv_type}/{layout_name}/{llama_cpp.__version__}"
+        self.layout = plan_layout(model, settings, kv_tokens, slots)
+        weights = joint_fingerprint(model, adapters)
+        arrangement = f"split-{slots}" if settings.deterministic else "unified"
+        self.fingerprint = f"{weights}/{settings.kv_type}/{arrangement}/{llama_cpp.__version__}"
 
         loaded = llama_cpp.llama_model_load_from_file(bytes(model.path), library.model_parameters(gpu_layers))
         if not loaded:
             raise ModelError(f"cannot load {model.path}: {library.last_error()}")
         self._model, self._path = loaded, model.path
         has_cpu_layers = 0 <= gpu_layers <= llama_cpp.llama_model_n_layer(loaded)
-        self._split_calls = (
-            exact_calls if settings.deterministic else fast_calls if has_cpu_layers else one_call
-        )
+        if settings.deterministic:
+            self._split_calls = exact_calls
+        elif model.state_bytes:
+            self._split_calls = ordered_calls
+        else:
+            self._split_calls = fast_calls if has_cpu_layers else one_call
 
-        parameters = llama_cpp.llama_context_default_params()
-        # llama.cpp caps a batch at the context's size, and wants room for one output per sequence id.
-        parameters.n_ctx = max(kv_tokens, _SEQUENCE_IDS)
-        parameters.n_batch = max(max_batch_tokens, _MICROBATCH_TOKENS)
-        parameters.n_ubatch = _MICROBATCH_TOKENS
-        parameters.n_outputs_max = _SEQUENCE_IDS
-        parameters.n_seq_max = _SEQUENCE_IDS if shared else slots
-        parameters.kv_unified = shared
-        parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        parameters = library.context_parameters(kv_tokens, settings.kv_type)
+        parameters.n_batch = max(max_batch_tokens, MICROBATCH_TOKENS)
+        if not self.layout.shared:
+            parameters.n_seq_max = slots
+        parameters.kv_unified = not settings.deterministic
         # A lone token's attention is summed per thread, so its result would depend on the thread count.
         parameters.n_threads = 1 if settings.deterministic else threads
         parameters.n_threads_batch = threads
-        parameters.no_perf = True
         context = llama_cpp.llama_init_from_model(self._model, parameters)
         if not context:
             llama_cpp.llama_model_free(self._model)
             raise ModelError(f"cannot allocate {kv_tokens} KV cells: {library.last_error()}")
         self._context = context
+        self._adapters = LlamaAdapters(loaded, context, adapters)
         memory, batch = llama_cpp.llama_get_memory(context), llama_cpp.llama_batch_ext_init(context)
         vocabulary = llama_cpp.llama_model_get_vocab(self._model)
         assert memory and batch and vocabulary
@@ -84,30 +76,40 @@ class LlamaEngine:
         self._export_buffer = np.empty(0, np.uint8)
 
     def close(self) -> None:
+        self._adapters.close()
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
-        logits: dict[int, Logits] = {}
-        for call in self._split_calls(chunks):
-            # The next call overwrites llama.cpp's output buffer.
-            logits = {key: row if row.flags.owndata else row.copy() for key, row in logits.items()}
-            logits.update(self._process(call))
-        return [logits[chunk.sequence_id] for chunk in chunks if chunk.wants_logits]
+        logits: dict[int, list[Logits]] = {}
+        latest: dict[int, list[Logits]] = {}
+        for group in self._adapters.in_turn(chunks):
+            for call in self._split_calls(group):
+                # The next call overwrites llama.cpp's output buffer.
+                logits |= {key: [row.copy() for row in rows] for key, rows in latest.items()}
+                latest = self._process(call)
+        logits |= latest
+        return [row for chunk in chunks if chunk.wants_logits for row in logits[chunk.sequence_id]]
 
     def forward_each(self, chunk: Chunk) -> Iterator[Logits]:
+        self._adapters.apply(chunk.adapter)
         for call in scoring_calls(chunk):
-            self._process(call, all_logits=True)
-            yield from map(self._logits, range(len(call[0].tokens)))
+            yield from self._process(call)[chunk.sequence_id]
 
     def grammar_tokenizer(self) -> LLTokenizer:
         return grammar_tokenizer(Vocabulary(self._path))
 
-    def _process(self, chunks: Sequence[Chunk], *, all_logits: bool = False) -> dict[int, Logits]:
+    def load_adapter(self, name: str) -> None:
+        self._adapters.load(name)
+
+    def unload_adapter(self, name: str) -> None:
+        self._adapters.unload(name)
+
+    def _process(self, chunks: Sequence[Chunk]) -> dict[int, list[Logits]]:
         batch, position = self._batch, llama_cpp.llama_pos()
         position_pointer = ctypes.pointer(position)
-        outputs: dict[int, int] = {}
+        outputs: dict[int, range] = {}
         llama_cpp.llama_batch_ext_clear(batch)
         for chunk in chunks:
             for position.value, token in enumerate(chunk.tokens, chunk.start):
@@ -115,17 +117,16 @@ class LlamaEngine:
                 if index < 0:
                     raise EngineError(f"llama.cpp refused a token with code {index}")
                 llama_cpp.llama_batch_ext_set_pos(batch, index, position_pointer)
-                if all_logits:
-                    llama_cpp.llama_batch_ext_set_output_logits(batch, index, True)
             if chunk.wants_logits:
-                llama_cpp.llama_batch_ext_set_output_logits(batch, index, True)
-                outputs[chunk.sequence_id] = index
+                outputs[chunk.sequence_id] = range(index - chunk.drafts, index + 1)
+                for wanted in outputs[chunk.sequence_id]:
+                    llama_cpp.llama_batch_ext_set_output_logits(batch, wanted, True)
         code = llama_cpp.llama_process(self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
         if code == 1:
             raise EngineError("llama.cpp's KV cache is full, though the ledger had room")
         if code != 0:
             raise EngineError(f"llama.cpp failed with code {code}: {library.last_error()}")
-        return {sequence_id: self._logits(index) for sequence_id, index in outputs.items()}
+        return {sequence_id: list(map(self._logits, indices)) for sequence_id, indices in outputs.items()}
 
     def _logits(self, index: int) -> Logits:
         row = llama_cpp.llama_get_logits_ith(self._context, index)
@@ -141,7 +142,9 @@ class LlamaEngine:
         llama_cpp.llama_memory_seq_cp(self._memory, source_id, target_id, 0, end)
 
     def trim(self, sequence_id: int, start: int) -> None:
-        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, start, -1):
+        # llama.cpp would cut a sliding window without a word, though the cells before it may be gone.
+        is_valid = self.layout.rewinds or start in (0, self.length(sequence_id))
+        if not (is_valid and llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, start, -1)):
             raise EngineError(f"llama.cpp cannot cut sequence {sequence_id} at position {start}")
 
     def export_range(self, sequence_id: int, start: int, end: int) -> Bytes:
@@ -150,9 +153,9 @@ class LlamaEngine:
         if not self.layout.shared:
             raise EngineError("a private sequence moves only whole")
         # llama.cpp exports whole sequences, so the range's cells are lent to a scratch one.
-        llama_cpp.llama_memory_seq_cp(self._memory, sequence_id, _SCRATCH_ID, start, end)
-        data = self._export(_SCRATCH_ID)
-        self.trim(_SCRATCH_ID, 0)
+        llama_cpp.llama_memory_seq_cp(self._memory, sequence_id, SCRATCH_ID, start, end)
+        data = self._export(SCRATCH_ID)
+        self.trim(SCRATCH_ID, 0)
         return data
 
     def _export(self, sequence_id: int) -> Bytes:
@@ -168,12 +171,15 @@ class LlamaEngine:
         if not self.length(sequence_id) == start < end or (start > 0 and not self.layout.shared):
             return False
         # An import clears its destination, so a later range lands in the scratch sequence first.
-        landing_id = sequence_id if start == 0 else _SCRATCH_ID
+        landing_id = sequence_id if start == 0 else SCRATCH_ID
         array = np.frombuffer(data, np.uint8)
         pointer = array.ctypes.data_as(_BYTE_POINTER)
         imported = (
             llama_cpp.llama_state_seq_set_data(self._context, pointer, array.size, landing_id) == array.size
-            and llama_cpp.llama_memory_seq_pos_min(self._memory, landing_id) == start
+            and (
+                not self.layout.rewinds
+                or llama_cpp.llama_memory_seq_pos_min(self._memory, landing_id) == start
+            )
             and self.length(landing_id) == end
         )
         if imported and landing_id != sequence_id:

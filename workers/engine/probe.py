@@ -17,34 +17,53 @@ import llama_cpp
 
 from workers.engine import library
 from workers.model import ModelError
+from workers.settings import KvType
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-# The C API does not give the size of the KV cache; only this log line does.
-_KV_LOG_LINE = re.compile(rb"llama_kv_cache: size = *(?P<mib>[\d.]+) MiB \( *(?P<cells>\d+) cells")
-# Enough cells for that line's two decimals to give the bytes of one cell exactly.
+# The C API does not give the sizes of the memory; only log lines do. These are large enough for their two
+# decimals to give the bytes of one cell exactly.
 _DRY_RUN_CELLS = 16384
+_DRY_RUN_SEQUENCES = 64
+_SCRATCH_LOG_LINE = re.compile(r"compute buffer size = *([\d.]+) MiB")
+
+_log: list[bytes] = []
+_keep_line = llama_cpp.llama_log_callback(lambda _level, text, _user_data: _log.append(text))
 
 
-def describe(path: Path) -> dict[str, Any]:
+def describe(path: Path, adapters: list[str]) -> dict[str, Any]:
     parts = _parts(path)
     model = _load(path)
     architecture = _metadata(model, "general.architecture")
 
     def refusal(kind: str) -> ModelError:
         return ModelError(
-            f"{path} is {kind} ({architecture}). "
-            "Baton serves only plain attention models, such as Llama, Qwen3 and SmolLM."
+            f"{path} is {kind} ({architecture}). Baton serves only models that write text token by token, "
+            "with attention, sliding-window or recurrent layers."
         )
 
     if kind := _unsupported_kind(model, architecture):
         raise refusal(kind)
-    caches = _kv_bytes_per_token_by_cache(model, path)
-    if len(caches) != 1:
-        raise refusal("a model with several KV caches" if caches else "a model with no KV cache")
+    for adapter in adapters:
+        _check_adapter(model, adapter)
+    works, log = _dry_run(model, KvType.F16)
+    if not works:
+        raise ModelError(f"llama.cpp cannot run {path}: {log.strip().rpartition(chr(10))[2]}")
+    window_tokens = max(0, llama_cpp.llama_model_n_swa(model))
+    caches, states = _bytes_per_cell("llama_kv_cache", log), _bytes_per_cell("llama_memory_recurrent", log)
+    if not caches and not states:
+        raise refusal("a model with no KV cache")
+    if len(caches) > 1 + bool(window_tokens):
+        raise refusal("a model with further KV caches, as for sparse attention")
+    full_bytes, window_bytes = (*caches, 0, 0)[:2]
     return {
         "architecture": architecture,
         "context_tokens": llama_cpp.llama_model_n_ctx_train(model),
-        "kv_bytes_per_token": caches[0],
+        "kv_bytes_per_token": full_bytes,
+        "window_tokens": window_tokens,
+        "window_bytes_per_token": window_bytes,
+        "state_bytes": max(1, *states) if states else 0,
+        "scratch_bytes": round(sum(map(float, _SCRATCH_LOG_LINE.findall(log))) * 2**20),
+        "can_quantize_kv": _dry_run(model, KvType.Q8_0)[0],
         "weights_bytes": llama_cpp.llama_model_size(model),
         "parts": [str(part) for part in (parts if int(_metadata(model, "split.count") or 1) > 1 else [path])],
     }
@@ -83,30 +102,34 @@ def _unsupported_kind(model: llama_cpp.llama_model_p, architecture: str) -> str 
     is_pooled = _metadata(model, f"{architecture}.pooling_type") not in ("", "0")
     is_bidirectional = _metadata(model, f"{architecture}.attention.causal") == "false"
     kinds = {
-        "a recurrent model": llama_cpp.llama_model_is_recurrent(model),
-        "a hybrid model": llama_cpp.llama_model_is_hybrid(model),
         "a diffusion model": llama_cpp.llama_model_is_diffusion(model),
         "an encoder or encoder-decoder model": llama_cpp.llama_model_has_encoder(model),
         "an embedding model": is_pooled or is_bidirectional,
-        "a sliding-window model": llama_cpp.llama_model_n_swa(model) > 0,
     }
     return next((kind for kind, applies in kinds.items() if applies), None)
 
 
-def _kv_bytes_per_token_by_cache(model: llama_cpp.llama_model_p, path: Path) -> list[int]:
-    parameters = llama_cpp.llama_context_default_params()
-    parameters.n_ctx = _DRY_RUN_CELLS
-    parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-    parameters.type_k = parameters.type_v = llama_cpp.GGML_TYPE_F16
+def _dry_run(model: llama_cpp.llama_model_p, kv_type: KvType) -> tuple[bool, str]:
+    """Whether a context can be made, and what llama.cpp logs as it tries."""
+    parameters = library.context_parameters(_DRY_RUN_CELLS, kv_type)
+    parameters.n_seq_max = _DRY_RUN_SEQUENCES
+    parameters.swa_full = True
+    _log.clear()
+    llama_cpp.llama_log_set(_keep_line, ctypes.c_void_p())
+    return bool(llama_cpp.llama_init_from_model(model, parameters)), b"".join(_log).decode(errors="replace")
 
-    lines: list[bytes] = []
-    keep_line = llama_cpp.llama_log_callback(lambda _level, text, _user_data: lines.append(text))
-    llama_cpp.llama_log_set(keep_line, ctypes.c_void_p())
-    if not llama_cpp.llama_init_from_model(model, parameters):
-        reason = b"".join(lines[-1:]).decode(errors="replace").strip()
-        raise ModelError(f"llama.cpp cannot run {path}: {reason}")
-    sizes = filter(None, map(_KV_LOG_LINE.match, lines))
-    return [round(float(size["mib"]) * 2**20 / int(size["cells"])) for size in sizes]
+
+def _bytes_per_cell(kind: str, log: str) -> list[int]:
+    sizes = re.findall(rf"^{kind}: size = *([\d.]+) MiB \( *(\d+) cells", log, re.MULTILINE)
+    return [round(float(mib) * 2**20 / int(cells)) for mib, cells in sizes]
+
+
+def _check_adapter(model: llama_cpp.llama_model_p, path: str) -> None:
+    if not (adapter := llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))):
+        raise ModelError(f"{path} is not a LoRA adapter for this model: {library.last_error()}")
+    if llama_cpp.llama_adapter_get_alora_n_invocation_tokens(adapter):
+        raise ModelError(f"{path} is an activated LoRA, which applies to part of a prompt. Baton has none.")
+    llama_cpp.llama_adapter_lora_free(adapter)
 
 
 def main() -> None:
@@ -114,7 +137,7 @@ def main() -> None:
     os.environ["GGML_NO_BACKTRACE"] = "1"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
-        report = describe(Path(sys.argv[1]))
+        report = describe(Path(sys.argv[1]), sys.argv[2:])
     except ModelError as error:
         report = {"error": str(error)}
     print(json.dumps(report))

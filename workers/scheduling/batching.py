@@ -25,7 +25,12 @@ class Work(NamedTuple):
     job: Job
     start: int
     length: int
+    """Of a stream: its last token, and the drafted ones that follow it."""
     is_decode: bool
+
+    @property
+    def drafts(self) -> int:
+        return self.length - 1 if self.is_decode else 0
 
 
 @dataclass(slots=True)
@@ -148,6 +153,8 @@ class Batcher:
         is_aligned = self._layout.aligned and prompt_left > 0
         if is_aligned:
             remaining = prompt_left
+        elif job.checkpoint > job.computed:
+            remaining = job.checkpoint - job.computed
         limit = min(remaining, budget.tokens)
         if limit <= 0:
             return 0

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from workers.request import FinishReason, Key, Rank, Record, Score, Scores
-from workers.scheduling.blocks import reusable_blocks
+from workers.scheduling.blocks import BLOCK_TOKENS
+from workers.scheduling.drafts import Drafter
 from workers.scheduling.memory_ops import Parked
 from workers.scheduling.prefix_cache import Holding
 
@@ -61,6 +62,9 @@ class Job:
     is_spare: bool = field(default=False, init=False)
     """What it leaves in the cache is cached on another worker too."""
     parked: Parked | None = field(default=None, init=False)
+    checkpoint: int = field(default=0, init=False)
+    """A position at which a chunk must end, because a snapshot is taken there."""
+    drafter: Drafter = field(default_factory=Drafter, init=False)
     unreported_hit: int | None = field(default=None, init=False)
     """Cached tokens, from when it is seated until its first chunk."""
 
@@ -100,11 +104,14 @@ class Job:
         return len(self.tokens) == self.computed + 1 and self.computed >= self.prompt_length
 
     @property
-    def reusable_blocks(self) -> int:
+    def reusable_tokens(self) -> int:
         """How much may come from the cache: the positions whose logits are not needed."""
-        if self.record.sampling.prompt_top_logprobs is None:
-            return reusable_blocks(len(self.tokens))
-        return reusable_blocks(len(self.prompt_scores) + 1)
+        is_scored = self.record.sampling.prompt_top_logprobs is not None
+        return len(self.prompt_scores) if is_scored else len(self.tokens) - 1
+
+    @property
+    def reusable_blocks(self) -> int:
+        return self.reusable_tokens // BLOCK_TOKENS
 
     @property
     def most_cells(self) -> int:

@@ -1,33 +1,57 @@
-"""Who holds slots and cells. llama.cpp cannot reserve memory, so every promise is kept here."""
+"""Who holds slots, cells and adapters. llama.cpp cannot reserve memory, so every promise is kept here."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Mapping
 
 from workers.engine.interface import Layout
+from workers.scheduling.adapters import AdapterPool
 from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes
 from workers.scheduling.job import Job
 from workers.scheduling.memory_ops import MemoryOp, Park, Parked, Restore
 from workers.scheduling.prefix_cache import Block, PrefixCache
+from workers.scheduling.snapshots import Snapshots
+from workers.settings import SchedulerSettings
 
 _PARKED_PIECE_TOKENS = 4 * BLOCK_TOKENS
 _SPARE_ANSWER_SHARE = 0.25
 
 
+def _seats(layout: Layout, slots: int) -> int:
+    """A seat takes a sequence id, which comes with its recurrent state, and a whole window."""
+    if layout.window_tokens and layout.window_cells < layout.cells:
+        slots = min(slots, layout.window_cells // layout.window_tokens)
+    return min(slots, layout.sequence_ids)
+
+
 class Ledger:
     """Shared cells count once. Evictable cache counts as free, and goes only when its cells are written."""
 
-    def __init__(self, layout: Layout, *, slots: int, caching: bool, park_bytes: int) -> None:
+    def __init__(self, layout: Layout, settings: SchedulerSettings) -> None:
         self.total = layout.cells
-        self.slots = slots
-        self.caching = caching and layout.shared
+        self.slots = _seats(layout, settings.slots)
+        self.caching = settings.prefix_cache and layout.shared
         self.seated: dict[Job, None] = {}
-        self._ranged = layout.shared
+        self._layout = layout
         self._ops: list[MemoryOp] = []
         self.cache = PrefixCache(layout.sequence_ids, self._ops)
+        self.adapters = AdapterPool(settings.adapter_slots, self._ops)
+        self.snapshots: Snapshots | None = None
+        if settings.prefix_cache and not layout.rewinds:
+            self.snapshots = Snapshots(layout, settings.snapshot_mib << 20, self._ops)
         self._granted_outside_blocks = 0
         self._written_outside_blocks = 0
-        self._park_room = park_bytes // layout.cell_bytes
+        self._park_room_bytes = settings.park_mib << 20
+
+    @property
+    def prefixes(self) -> PrefixCache | Snapshots:
+        """Whichever this model's prefixes are kept in."""
+        return self.snapshots or self.cache
+
+    @property
+    def window_used(self) -> int:
+        window = self._layout.window_tokens
+        return sum([min(job.granted, window) for job in self.seated]) if window else 0
 
     @property
     def used(self) -> int:
@@ -55,7 +79,7 @@ class Ledger:
         """The cached prefix that a job would start on."""
         if not self.caching:
             return []
-        extend_hashes(job.hashes, job.tokens, job.record.cache_salt)
+        extend_hashes(job.hashes, job.tokens, job.record.cache_key)
         prefix = self.cache.match(job.hashes, job.reusable_blocks)
         if job.parked and job.parked.end > len(prefix) * BLOCK_TOKENS:
             # Parked KV is restored in whole pieces.
@@ -76,13 +100,25 @@ class Ledger:
         job.holding = self.cache.open(prefix)
         job.granted = job.computed = len(prefix) * BLOCK_TOKENS
         self.seated[job] = None
+        self.adapters.acquire(job.record.adapter)
         self.grant({job: cells})
-        if job.parked and job.parked.end > job.computed:
-            missing = job.parked.end - job.computed
-            self.make_room(missing)
-            self._ops.append(Restore(job.sequence_id, job.parked, job.computed))
-            self.advance(job, missing)
+        self._restore(job, job.parked)
         self.unpark(job)
+        if not job.incoming:
+            self.use_snapshots(job)
+
+    def use_snapshots(self, job: Job) -> None:
+        """For a job that is about to compute here: start from one, and plan one."""
+        if self.snapshots:
+            if not job.computed and (state := self.snapshots.match(job)) and state.end <= job.granted:
+                self._restore(job, state)
+            job.checkpoint = self.snapshots.checkpoint(job)
+
+    def _restore(self, job: Job, parked: Parked | None) -> None:
+        if parked and (missing := parked.end - job.computed) > 0:
+            self.make_room(missing)
+            self._ops.append(Restore(job.sequence_id, parked, job.computed))
+            self.advance(job, missing)
 
     def grant(self, grants: Mapping[Job, int]) -> None:
         """Set the cells that are promised to each of these jobs."""
@@ -102,9 +138,11 @@ class Ledger:
         self._written_outside_blocks += cells
         if job.holding is None or job.computed > job.granted:
             raise AssertionError(f"{job.key} wrote cells that it was not granted")
+        if self.snapshots and job.computed == job.checkpoint:
+            self.snapshots.take(job)
         blocks = job.holding.blocks
         while self.caching and (len(blocks) + 1) * BLOCK_TOKENS <= job.computed:
-            extend_hashes(job.hashes, job.tokens, job.record.cache_salt)
+            extend_hashes(job.hashes, job.tokens, job.record.cache_key)
             self.cache.append(job.holding, job.hashes[len(blocks)])
             self._granted_outside_blocks -= BLOCK_TOKENS
             self._written_outside_blocks -= BLOCK_TOKENS
@@ -117,17 +155,18 @@ class Ledger:
         # The other worker's copy ends where the job left it, so a long answer exists only here.
         is_spare = job.is_spare and job.generated < _SPARE_ANSWER_SHARE * job.prompt_length
         self.cache.retire(job.holding, is_spare=is_spare)
+        self.adapters.release(job.record.adapter)
         del self.seated[job]
-        job.holding, job.granted, job.computed = None, 0, 0
+        job.holding, job.granted, job.computed, job.checkpoint = None, 0, 0, 0
 
     def park(self, job: Job) -> None:
         """Copy a seated job's KV to host memory, if there is room."""
-        if 0 < job.computed <= self._park_room:
-            self._park_room -= job.computed
-            job.parked = Parked(job.computed, _PARKED_PIECE_TOKENS if self._ranged else job.computed)
+        if job.computed and (size := self._layout.sequence_bytes(job.computed)) <= self._park_room_bytes:
+            self._park_room_bytes -= size
+            job.parked = Parked(job.computed, _PARKED_PIECE_TOKENS if self._layout.shared else job.computed)
             self._ops.append(Park(job.sequence_id, job.parked))
 
     def unpark(self, job: Job) -> None:
         if job.parked:
-            self._park_room += job.parked.end
+            self._park_room_bytes += self._layout.sequence_bytes(job.parked.end)
             job.parked = None

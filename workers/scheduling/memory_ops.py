@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 @dataclass(eq=False, slots=True)
 class Parked:
-    """A paused request's KV in host memory. The executor fills it, and it is freed with its last user."""
+    """A sequence's KV in host memory. The executor fills it, and it is freed with its last user."""
 
     end: int
     piece_tokens: int
@@ -43,4 +43,14 @@ class Restore:
     start: int
 
 
-MemoryOp: TypeAlias = Share | Trim | Park | Restore
+@dataclass(frozen=True, slots=True)
+class LoadAdapter:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class UnloadAdapter:
+    name: str
+
+
+MemoryOp: TypeAlias = Share | Trim | Park | Restore | LoadAdapter | UnloadAdapter

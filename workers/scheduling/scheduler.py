@@ -14,6 +14,7 @@ from workers.scheduling.job import Job, Stage
 from workers.scheduling.ledger import Ledger
 from workers.scheduling.memory_ops import MemoryOp
 from workers.scheduling.seating import Notice, Seating
+from workers.scheduling.speculation import Speculator
 from workers.settings import SchedulerSettings
 
 
@@ -34,6 +35,8 @@ class Plan:
     paused: list[Job]
     waiting: int
     used_cells: int
+    used_window_cells: int
+    seated: int
     streams: int
     """Running jobs that are past their prompts."""
     first_chunks: list[tuple[Job, int]]
@@ -44,16 +47,16 @@ class Scheduler:
     def __init__(
         self, settings: SchedulerSettings, layout: Layout, costs: StepCosts, end_tokens: Set[int]
     ) -> None:
-        self.ledger = Ledger(
-            layout, slots=settings.slots, caching=settings.prefix_cache, park_bytes=settings.park_mib << 20
-        )
+        self.ledger = Ledger(layout, settings)
         self.batcher = Batcher(settings, layout, costs)
         self._seating = Seating(
             self.ledger, create_policy(settings), preempt_offline=settings.preempt_offline
         )
         self.queue = self._seating.queue
         self._max_waiting = settings.max_waiting
-        self._longest = layout.cells if layout.shared else layout.cells // settings.slots
+        speculates = settings.speculative_tokens and layout.rewinds
+        self._speculator = Speculator(settings, end_tokens) if speculates else None
+        self._longest = layout.longest
         self._tile_tokens = layout.tile_tokens
         self._end_tokens = end_tokens
         self._serials = count()
@@ -93,6 +96,8 @@ class Scheduler:
                 self._seating.adopt_cached_blocks(job)
                 (streams if job.is_decoding else prompts).append(job)
         work = self.batcher.build(streams, prompts, reserved, self.queue.shortest_waiters(), now)
+        if self._speculator and work:
+            work = self._with_drafts(self._speculator, work)
         shape = StepShape.of([(item.start, item.length) for item in work], self._tile_tokens)
         self.ledger.make_room(shape.tokens)
         self._seating.batch_started |= bool(work)
@@ -111,26 +116,35 @@ class Scheduler:
             paused=list(self.queue.paused),
             waiting=len(self.queue),
             used_cells=self.ledger.used,
+            used_window_cells=self.ledger.window_used,
+            seated=len(self.ledger.seated),
             streams=len(streams),
             first_chunks=first_chunks,
         )
 
     def update(self, plan: Plan, sampled: Iterable[tuple[Job, int]], elapsed_s: float) -> None:
-        """Take in an executed plan, with a token for each job whose chunk reached its end."""
-        for job, _, length, _ in plan.work:
-            self.ledger.advance(job, length)
+        """Take in an executed plan, with a token for each finished chunk and each accepted draft."""
+        for job, _, length, is_decode in plan.work:
+            self.ledger.advance(job, 1 if is_decode else length)
         for job, token in sampled:
+            if job.computed < len(job.tokens):
+                # The token before this one was drafted, so it has its KV already.
+                self.ledger.advance(job, 1)
             job.tokens.append(token)
             if token in self._end_tokens or token in job.record.sampling.stop_token_ids:
                 job.finish_reason = FinishReason.STOP
             elif len(job.tokens) >= job.final_length:
                 job.finish_reason = FinishReason.LENGTH
             if job.finish_reason:
+                if self.ledger.snapshots and job.generated > 1:
+                    self.ledger.snapshots.take(job)
                 self.end(job)
             elif job.prefill_only:
                 job.enter(Stage.HANDING_OFF)
             else:
                 self._seating.grown.append(job)
+        if self._speculator:
+            self._speculator.observe(plan.work, self.batcher.costs, elapsed_s)
         self.batcher.costs = self.batcher.costs.updated(plan.shape, elapsed_s)
 
     def expect_kv(self, job: Job, end: int) -> bool:
@@ -151,11 +165,21 @@ class Scheduler:
         else:
             job.incoming = False
             job.enter(Stage.RUNNING)
+            if not job.computed:
+                self.ledger.use_snapshots(job)
+                job.unreported_hit = job.computed
             self._seating.grown.append(job)
 
     def take_notices(self) -> list[Notice]:
         notices, self._seating.notices = self._seating.notices, []
         return notices
+
+    def _with_drafts(self, speculator: Speculator, work: list[Work]) -> list[Work]:
+        ledger, batcher = self.ledger, self.batcher
+        # Every seated job may need a cell for its next step.
+        work = speculator.extend(work, batcher.costs, batcher.target_step_s, ledger.free - len(ledger.seated))
+        ledger.grant({job: start + length for job, start, length, _ in work if start + length > job.granted})
+        return work
 
     def _seated_in(self, stage: Stage) -> list[Job]:
         return [job for job in self.ledger.seated if job.stage is stage]

@@ -152,7 +152,7 @@ class Seating:
     def _producer_of_next_block(self, job: Job, block: int) -> tuple[Job, int] | None:
         """A job at least as urgent that is about to have this one's next block, and the cells they share."""
         limit = min(job.reusable_blocks, len(job.hashes))
-        if job.stage is Stage.PAUSED or block >= limit:
+        if job.stage is Stage.PAUSED or block >= limit or not self._ledger.caching:
             return None
         for other in self._ledger.seated:
             if len(other.hashes) <= block or other.hashes[block] != job.hashes[block]:
@@ -174,8 +174,10 @@ class Seating:
         def suffices(victims: list[Job]) -> bool:
             if len(victims) == len(ledger.seated):
                 return True
-            has_slot = not is_closed and spare_slots + len(victims) > 0
-            return has_slot and (missing <= 0 or ledger.freed_by(victims, keeping=prefix) >= missing)
+            if is_closed or spare_slots + len(victims) <= 0:
+                return False
+            has_adapter = ledger.adapters.has_room(job.record.adapter, (v.record.adapter for v in victims))
+            return has_adapter and (missing <= 0 or ledger.freed_by(victims, keeping=prefix) >= missing)
 
         if suffices([]):
             return []

@@ -184,6 +184,8 @@ class Load:
     prompt_tokens_computed: int
     costs: StepCosts
     target_step_s: float
+    adapters: tuple[str, ...] = ()
+    """Those that are loaded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +194,8 @@ class StepTimed:
     prompt_tokens: int
     step_s: float
     engine_s: float
+    drafts: int = 0
+    accepted_drafts: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,6 +226,9 @@ class Profile:
     cell_bytes: int
     window_bytes: int
     caches_prefixes: bool
+    caches_states: bool
+    """Each block that it reports ends a whole state. The blocks before it are not to be had."""
+    adapter_slots: int
     aligned: bool
     preempts_offline: bool
 

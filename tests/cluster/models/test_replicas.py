@@ -1,10 +1,11 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from cluster.models import cache, replicas
 from workers.engine.inspection import as_on_disk
-from workers.model import ModelError, ModelInfo
+from workers.model import AdapterInfo, ModelError, ModelInfo
 
 NAMES = ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf")
 
@@ -76,3 +77,13 @@ def test_a_copy_with_other_weights_is_refused_and_not_kept(model, from_router, t
 def test_a_damaged_copy_is_made_again(model, from_router):
     replicas.obtain(model, None, from_router).path.write_bytes(b"damaged")
     assert contents(replicas.obtain(model, None, from_router)) == [b"first part", b"second"]
+
+
+def test_an_adapter_is_copied_like_a_model(model, tmp_path):
+    (source := tmp_path / "law.gguf").write_bytes(b"low rank")
+    adapter = as_on_disk(AdapterInfo("law", source, 8, ""))
+    here = replicas.obtain(
+        replace(adapter, path=tmp_path / "absent.gguf"), None, partial(replicas.read_chunk, adapter)
+    )
+    assert (here.name, contents(here)) == ("law", [b"low rank"])
+    assert here.path.is_relative_to(tmp_path / "cache")

@@ -36,15 +36,23 @@ def asking(record, **sampling):
 def expected_output(record):
     tokens = list(record.prompt)
     while len(tokens) < len(record.prompt) + record.sampling.max_tokens and tokens[-1] != END_TOKEN:
-        token = expected_token(tokens)
+        token = expected_token(tokens, record.adapter)
         # With the end token forbidden all others tie, and the first wins.
         tokens.append(1 if token == END_TOKEN and record.sampling.ignore_eos else token)
     return tokens[len(record.prompt) :]
 
 
-def spec(worker_id, *, costs=COSTS, deterministic=False, cell_bytes=1024, **settings):
+def spec(worker_id, *, costs=COSTS, deterministic=False, cell_bytes=1024, state_bytes=0, **settings):
     settings = WorkerSettings(**{"kv_tokens": 2048, "slots": 4, "max_batch_tokens": 32, **settings})
-    return NodeSpec(worker_id, Role(worker_id.partition("-")[0]), costs, settings, deterministic, cell_bytes)
+    return NodeSpec(
+        worker_id,
+        Role(worker_id.partition("-")[0]),
+        costs,
+        settings,
+        deterministic,
+        cell_bytes,
+        state_bytes=state_bytes,
+    )
 
 
 class Cluster(SimulatedCluster):
@@ -91,7 +99,7 @@ class Cluster(SimulatedCluster):
             assert (status.running, status.waiting, status.reserved, status.paused, status.kv_used) == (
                 0,
             ) * 5
-            assert view.cached_blocks == set(ledger.cache.hashes())
+            assert view.cached_blocks == set(ledger.prefixes.hashes())
             assert not view.full_queues
 
     def finish_exactly(self, *transcripts):

@@ -47,8 +47,10 @@ def tiny_model(tmp_path_factory):
 def open_engine(tiny_model):
     engines = []
 
-    def open_engine(model=tiny_model, *, deterministic=False, kv_tokens=256, slots=4, threads=1, **options):
-        settings = EngineSettings(deterministic=deterministic)
+    def open_engine(
+        model=tiny_model, *, deterministic=False, kv_type="f16", kv_tokens=256, slots=4, threads=1, **options
+    ):
+        settings = EngineSettings(deterministic=deterministic, kv_type=kv_type)
         engines.append(
             LlamaEngine(model, settings, kv_tokens=kv_tokens, slots=slots, threads=threads, **options)
         )

@@ -16,7 +16,7 @@ steps = st.lists(st.tuples(lengths, st.integers(0, 3), st.booleans(), st.boolean
 def tokens_by_sequence(chunks):
     """Each token with its position and whether its logits are wanted."""
     sequences = {}
-    for sequence_id, start, tokens, _, wants_logits in chunks:
+    for sequence_id, start, tokens, _, wants_logits, *_ in chunks:
         sequences.setdefault(sequence_id, []).extend(
             (start + offset, token, wants_logits and offset == len(tokens) - 1)
             for offset, token in enumerate(tokens)

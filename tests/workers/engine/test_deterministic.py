@@ -1,5 +1,6 @@
 """`engine.deterministic`: a sequence's logits are the same to the bit, whatever happens around it."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -131,3 +132,24 @@ def test_all_at_once_on_the_default_model(exact, model_info):
     # Few calls, because on a busy machine two threads spend seconds waiting for each other in every one.
     logits |= walk(receiver, [PROMPT + 2, PROMPT + 5, PROMPT + 6, end], 3)
     assert differing(logits, expected) == []
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_speculation_changes_no_token_and_no_score(open_engine, kv_type):
+    def run(speculative_tokens):
+        engine = open_engine(deterministic=True, kv_type=kv_type, threads=2, **SIZE)
+        rig = Rig(engine=engine, speculative_tokens=speculative_tokens, **SIZE)
+        rig.costs = rig.scheduler.batcher.costs = replace(rig.costs, base_s=1)
+        # With few tokens to choose from, drafts are often right and often wrong.
+        sampling = {"temperature": 1, "top_logprobs": 0, "logit_bias": ((3, 100), (4, 100))}
+        for length in (20, 530):
+            rig.add(text(length, seed=1), 100, sampling=sampling)
+        rig.finish()
+        return rig
+
+    plain, drafting = run(0), run(4)
+    assert [(job.tokens, job.scores) for job in drafting.jobs] == [
+        (job.tokens, job.scores) for job in plain.jobs
+    ]
+    saved = sum(len(plan.work) for plan in plain.plans) - sum(len(plan.work) for plan in drafting.plans)
+    assert 0 < saved < sum(work.drafts for plan in drafting.plans for work in plan.work)

@@ -21,26 +21,11 @@ def biased(*names):
 
 
 LLAMA = weights(LAYER, "blk.0.") | weights({"output_norm": VECTOR})
-GEMMA2 = LLAMA | weights({"post_attention_norm": VECTOR, "post_ffw_norm": VECTOR}, "blk.0.")
 T5_ENCODER = {f"enc.{name.replace('attn_output', 'attn_o')}": shape for name, shape in LLAMA.items()}
 BERT = (
     weights(ATTENTION, "blk.0.")
     | weights({"position_embd": (64, 32), "token_types": (2, 32)})
     | biased("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm")
-)
-MAMBA = (
-    weights({"attn_norm": VECTOR, "ssm_in": (128, 32), "ssm_conv1d": (64, 4), "ssm_x": (12, 64)}, "blk.0.")
-    | weights({"blk.0.ssm_dt": (64, 4), "blk.0.ssm_out": (32, 64), "output_norm": VECTOR})
-    | {
-        "blk.0.ssm_conv1d.bias": (64,),
-        "blk.0.ssm_dt.bias": (64,),
-        "blk.0.ssm_a": (64, 4),
-        "blk.0.ssm_d": (64,),
-    }
-)
-MAMBA_SIZES = {"ssm.conv_kernel": 4, "ssm.inner_size": 64, "ssm.state_size": 4, "ssm.time_step_rank": 4}
-LFM2 = weights(LAYER | {"attn_q_norm": VECTOR, "attn_k_norm": VECTOR}, "blk.0.") | weights(
-    {"token_embd_norm": VECTOR}
 )
 
 
@@ -144,9 +129,6 @@ def test_a_file_that_aborts_llama_cpp_is_an_ordinary_error(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "tensors", "metadata", "kind"),
     [
-        ("gemma2", GEMMA2, {"attention.sliding_window": 16}, "a sliding-window model"),
-        ("mamba", MAMBA, MAMBA_SIZES, "a recurrent model"),
-        ("lfm2", LFM2, {"shortconv.l_cache": 3}, "a hybrid model"),
         ("dream", LLAMA, {}, "a diffusion model"),
         ("t5encoder", T5_ENCODER, {"attention.relative_buckets_count": 4}, "an encoder"),
         ("qwen2", LLAMA, {"pooling_type": 3}, "an embedding model"),
@@ -154,6 +136,8 @@ def test_a_file_that_aborts_llama_cpp_is_an_ordinary_error(tmp_path):
         ("bert", BERT, {}, "a model with no KV cache"),
     ],
 )
-def test_only_plain_attention_models_are_accepted(tmp_path, architecture, tensors, metadata, kind):
-    with pytest.raises(ModelError, match=rf"is {kind}.*\({architecture}\).*only plain attention"):
+def test_a_model_that_does_not_write_token_by_token_is_refused(
+    tmp_path, architecture, tensors, metadata, kind
+):
+    with pytest.raises(ModelError, match=rf"is {kind}.*\({architecture}\).*only models that write"):
         inspect_model(write_model(tmp_path / "m.gguf", architecture, tensors, metadata))

@@ -15,6 +15,7 @@ from workers.settings import SchedulerSettings
 
 CELL_BYTES = 4096
 """One MiB parks 256 cells."""
+HYBRID = {"state_bytes": CELL_BYTES}
 HIGH, NORMAL, LOW, OFFLINE = Rank(priority=-1), Rank(), Rank(priority=1), Rank(offline=True)
 
 _NO_TIME_LIMITS = {
@@ -49,30 +50,49 @@ def expected_tokens(record):
     """The prompt and the whole answer, as greedy sampling on the fake engine gives them."""
     tokens = [*record.prompt]
     for _ in range(record.sampling.max_tokens):
-        token = fake.expected_token(tokens)
+        token = fake.expected_token(tokens, record.adapter)
         if token == fake.END_TOKEN and not record.sampling.ignore_eos:
             return [*tokens, token]
         tokens.append(token or 1)
     return tokens
 
 
-def kv_of(tokens, start, end):
+def kv_of(tokens, start, end, adapter=""):
     """What another worker would export."""
     sender = fake.FakeEngine(Layout(True, end, 1, CELL_BYTES, 64))
-    sender.forward([fake.Chunk(0, 0, tokens[:end], is_prompt=True, wants_logits=False)])
+    sender.load_adapter(adapter)
+    sender.forward([fake.Chunk(0, 0, tokens[:end], is_prompt=True, wants_logits=False, adapter=adapter)])
     return sender.export_range(0, start, end)
 
 
 class Rig:
     def __init__(
-        self, policy="max_utilization", *, engine=None, shared=True, tile_tokens=64, spare_ids=16, **settings
+        self,
+        policy="max_utilization",
+        *,
+        engine=None,
+        shared=True,
+        memory=None,
+        tile_tokens=64,
+        spare_ids=16,
+        **settings,
     ):
+        """`memory` has the layout's fields for a sliding window or a recurrent state."""
+        aligned, shared = not (shared or memory), shared and not memory
         self.settings = SchedulerSettings(
             **{"capacity_policy": policy, "slots": 8, "kv_tokens": 4096} | _NO_TIME_LIMITS | settings
         )
         sequence_ids = self.settings.slots + spare_ids * shared
         self.engine = engine or fake.FakeEngine(
-            Layout(shared, self.settings.kv_tokens, sequence_ids, CELL_BYTES, tile_tokens, aligned=not shared)
+            Layout(
+                shared,
+                self.settings.kv_tokens,
+                sequence_ids,
+                CELL_BYTES,
+                tile_tokens,
+                aligned,
+                **memory or {},
+            )
         )
         self.costs = step_costs(self.engine.layout.tile_tokens)
         self.scheduler = Scheduler(self.settings, self.engine.layout, self.costs, self.engine.end_tokens)
@@ -83,12 +103,24 @@ class Rig:
         self.jobs = []
         self.plans = []
 
-    def job(self, prompt, max_tokens=1, rank=NORMAL, *, salt="", output=(), ignore_eos=True, **kind):
+    def job(
+        self,
+        prompt,
+        max_tokens=1,
+        rank=NORMAL,
+        *,
+        salt="",
+        adapter="",
+        output=(),
+        ignore_eos=True,
+        sampling=None,
+        **kind,
+    ):
         """`prompt` is its tokens, or the length of a fresh text."""
         name = f"request-{len(self.jobs)}"
-        sampling = Sampling(max_tokens, temperature=0, ignore_eos=ignore_eos)
+        sampling = Sampling(max_tokens, **{"temperature": 0, "ignore_eos": ignore_eos} | (sampling or {}))
         prompt = text(prompt) if isinstance(prompt, int) else tuple(prompt)
-        record = Record(name, prompt, sampling, cache_salt=salt, output=tuple(output))
+        record = Record(name, prompt, sampling, cache_salt=salt, output=tuple(output), adapter=adapter)
         self.jobs.append(Job(Key(name, 0), record, rank, self.now, **kind))
         return self.jobs[-1]
 
@@ -129,7 +161,7 @@ class Rig:
         self.executor.apply(self.ledger.take_ops())
         job.tokens.extend(tokens)
         if end > job.computed:
-            kv = kv_of(job.tokens, job.computed, end)
+            kv = kv_of(job.tokens, job.computed, end, job.record.adapter)
             assert self.engine.import_range(job.sequence_id, job.computed, end, kv)
             self.ledger.advance(job, end - job.computed)
         return True

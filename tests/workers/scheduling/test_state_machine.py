@@ -1,4 +1,4 @@
-"""Everything that can happen to a scheduler, in any order, under every policy and both layouts."""
+"""Everything that can happen to a scheduler, in any order, under every policy and every layout."""
 
 from collections import Counter
 from random import Random
@@ -8,7 +8,17 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.workers.scheduling.rig import CELL_BYTES, HIGH, LOW, NORMAL, OFFLINE, Rig, expected_tokens, text
+from tests.workers.scheduling.rig import (
+    CELL_BYTES,
+    HIGH,
+    HYBRID,
+    LOW,
+    NORMAL,
+    OFFLINE,
+    Rig,
+    expected_tokens,
+    text,
+)
 from workers.request import Rank
 from workers.scheduling.job import Stage
 from workers.scheduling.memory_ops import Restore
@@ -30,9 +40,10 @@ def place_in_line(job, arrival):
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    def __init__(self, policy, shared, seen):
+    def __init__(self, policy, layout, seen):
         super().__init__()
-        self.policy, self.shared, self.seen = policy, shared, seen
+        self.policy, self.layout, self.seen = policy, layout, seen
+        self.shared = layout == "shared"
         self.live = {}
         """Each accepted job that has not ended, with the tokens that it must come to."""
         self.ever_seated = []
@@ -42,10 +53,13 @@ class SchedulerMachine(RuleBasedStateMachine):
     @initialize(random=randoms)
     def start(self, random):
         slots = random.randint(2, 6)
-        has_room_for_all = not self.shared or self.policy == "max_requests"
+        has_room_for_all = self.layout == "aligned" or self.policy == "max_requests"
         self.rig = Rig(
             self.policy,
             shared=self.shared,
+            memory=HYBRID if self.layout == "hybrid" else None,
+            snapshot_mib=1,
+            adapter_slots=random.choice([1, 2]),
             tile_tokens=16,
             spare_ids=random.choice([1, 8]),
             slots=slots,
@@ -61,6 +75,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             ageing_s=random.choice([0, 1]),
         )
         self.scheduler = self.rig.scheduler
+        self.adapters = random.choice([[""], [""], ["", "a", "b", "c"]])
 
     @rule(random=randoms)
     def arrive(self, random):
@@ -69,6 +84,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             prompt += text(random.choice([0, 1, 7, 24]) if prompt else 9, seed=random.randrange(2, 5))
             kind = random.choice([{}, {}, {}, {"incoming": True}, {"incoming": True}, {"prefill_only": True}])
             options = {"rank": random.choice(RANKS), "salt": random.choice(["", "", "other"]), **kind}
+            options["adapter"] = random.choice(self.adapters)
             job = self.rig.job(prompt, random.randint(1, 40), ignore_eos=False, **options)
             if random.random() < 0.2:
                 answer = expected_tokens(job.record)[len(prompt) :]
@@ -133,6 +149,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         held = set().union(*(rig.engine.cells_of(job.sequence_id) for job in seated))
         assert set(ledger.seated) == set(seated)
         assert len(seated) <= rig.settings.slots
+        assert {job.record.adapter for job in seated} - {""} <= rig.engine.adapters
+        assert len(rig.engine.adapters) <= rig.settings.adapter_slots
         assert ledger.used == len(held) + sum(job.granted - job.computed for job in seated)
         assert ledger.used <= rig.settings.kv_tokens
         assert ledger.written == rig.engine.occupied_cells == len(held) + ledger.evictable
@@ -199,7 +217,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def check_seating(self, job, cached_tokens, places):
         assert job not in self.ever_seated
-        tenants = [other for other in self.ever_seated if other.record.cache_salt == job.record.cache_salt]
+        tenants = [other for other in self.ever_seated if other.record.cache_key == job.record.cache_key]
         assert cached_tokens == 0 or any(
             other.tokens[:cached_tokens] == job.tokens[:cached_tokens] for other in tenants
         )
@@ -212,7 +230,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def may_wait_for_a_prefix(self, job):
         return self.rig.ledger.caching and any(
             other.rank <= job.rank
-            and other.record.cache_salt == job.record.cache_salt
+            and other.record.cache_key == job.record.cache_key
             and other.tokens[:16] == job.tokens[:16]
             and len(job.tokens) > 16
             for other in self.ever_seated
@@ -226,13 +244,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         return [job for job in self.live if job.stage in stages]
 
 
-@pytest.mark.parametrize("shared", [True, False], ids=["shared", "private"])
+@pytest.mark.parametrize("layout", ["shared", "aligned", "hybrid"])
 @pytest.mark.parametrize("policy", CapacityPolicyName)
-def test_any_history_keeps_the_books_and_gives_the_right_tokens(policy, shared):
-    can_outgrow = shared and policy == "max_utilization"
+def test_any_history_keeps_the_books_and_gives_the_right_tokens(policy, layout):
+    shared = layout == "shared"
+    can_outgrow = layout != "aligned" and policy == "max_utilization"
     seen = Counter()
     run_state_machine_as_test(
-        lambda: SchedulerMachine(policy, shared, seen),
+        lambda: SchedulerMachine(policy, layout, seen),
         settings=settings(
             max_examples=60 if can_outgrow else 20 if shared else 10,
             stateful_step_count=40,

@@ -1,0 +1,47 @@
+import pytest
+
+from tests.workers.scheduling.rig import OFFLINE, Rig, text
+from workers.scheduling.job import Stage
+from workers.settings import CapacityPolicyName
+
+
+@pytest.mark.parametrize("policy", CapacityPolicyName)
+def test_an_adapter_counts_once_and_one_that_lacks_room_is_not_passed_over(policy):
+    rig = Rig(policy, adapter_slots=2)
+    jobs = [rig.add(20, 5, adapter=name) for name in ["a", "a", "", "b", "a", "c", "a"]]
+    assert [job.stage for job in jobs] == [Stage.RUNNING] * 5 + [Stage.WAITING] * 2
+    rig.finish()
+    rig.assert_answers_are_right()
+
+
+def test_every_stream_gets_a_token_in_every_step_whatever_its_adapter():
+    rig = Rig()
+    jobs = [rig.add(5, 9, adapter=name) for name in "aaaab"]
+    rig.step()
+    assert rig.chunks() == [(job, 1) for job in jobs]
+
+
+def test_the_least_recently_used_adapter_is_unloaded():
+    rig = Rig(adapter_slots=2)
+    for name in "abac":
+        rig.finish(rig.add(5, adapter=name))
+    assert rig.engine.adapters == set(rig.ledger.adapters.loaded) == {"a", "c"}
+
+
+def test_offline_work_gives_up_an_adapter_only_if_that_frees_it():
+    rig = Rig(adapter_slots=1)
+    offline, online = rig.add(5, 50, OFFLINE, adapter="a"), rig.add(5, 2, adapter="a")
+    other = rig.add(5, 2, adapter="b")
+    assert (offline.stage, other.stage) == (Stage.RUNNING, Stage.WAITING)
+    rig.finish(online)
+    rig.step()
+    assert (offline.stage, other.stage) == (Stage.PAUSED, Stage.RUNNING)
+    rig.finish()
+    rig.assert_answers_are_right()
+
+
+def test_the_prefix_cache_is_keyed_by_adapter():
+    rig = Rig()
+    for adapter, salt in [("a", "b"), ("", ""), ("ab", ""), ("a", "b")]:
+        rig.finish(rig.add(text(40, seed=1), adapter=adapter, salt=salt))
+    assert [rig.hits_of(job) for job in rig.jobs] == [[0], [0], [0], [32]]

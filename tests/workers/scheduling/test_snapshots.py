@@ -1,0 +1,58 @@
+"""Prefix reuse and admission for models that cannot be cut back."""
+
+import pytest
+
+from tests.workers.scheduling.rig import HYBRID, Rig, text
+from workers.scheduling.job import Stage
+
+
+def after_one_turn(**settings):
+    rig = Rig(memory=HYBRID, **settings)
+    rig.finish(first := rig.add(100, 21))
+    return rig, first.tokens
+
+
+@pytest.mark.parametrize(("kept", "hit"), [(121, 120), (120, 120), (119, 92), (92, 92), (91, 0)])
+def test_the_next_turn_starts_after_the_answer_or_else_near_the_end_of_the_prompt(kept, hit):
+    rig, conversation = after_one_turn()
+    other = [conversation[kept] % 60 + 1] if kept < len(conversation) else []
+    rig.finish(second := rig.add([*conversation[:kept], *other, *text(10)], 5))
+    assert rig.hits_of(second) == [hit]
+    rig.assert_answers_are_right()
+
+
+def test_a_state_is_not_used_for_a_prompt_that_ends_with_it():
+    rig, conversation = after_one_turn()
+    rig.finish(second := rig.add(conversation[:120], 3))
+    assert rig.hits_of(second) == [92]
+
+
+@pytest.mark.parametrize("options", [{"salt": "tenant"}, {"adapter": "law"}, {"incoming": True}])
+def test_who_gets_no_state(options):
+    rig, conversation = after_one_turn()
+    assert rig.add(conversation, 5, **options).computed == 0
+
+
+def test_a_reservation_that_takes_over_starts_from_a_state():
+    rig, conversation = after_one_turn()
+    rig.scheduler.run_locally(second := rig.add(conversation, 5, incoming=True), ())
+    rig.finish()
+    assert rig.hits_of(second) == [120]
+    rig.assert_answers_are_right()
+
+
+def test_the_least_recently_used_states_go_when_their_memory_is_full():
+    rig = Rig(memory=HYBRID, snapshot_mib=1)
+    for seed in (1, 2, 1, 3, 1, 2):
+        rig.finish(rig.add(text(100, seed)))
+    assert [hit for job in rig.jobs for hit in rig.hits_of(job)] == [0, 0, 92, 0, 92, 0]
+
+
+def test_nobody_waits_for_a_prefix_that_could_not_be_shared():
+    rig = Rig(memory=HYBRID)
+    assert [rig.add(text(200, seed=1) + text(20)).stage for _ in range(2)] == [Stage.RUNNING] * 2
+
+
+def test_a_seat_needs_a_whole_window():
+    rig = Rig(memory={"window_tokens": 32, "window_cells": 70})
+    assert [rig.add(5, 50).stage for _ in range(3)] == [Stage.RUNNING, Stage.RUNNING, Stage.WAITING]

@@ -1,0 +1,32 @@
+"""How llama.cpp lays out a model's memory under some settings. It is known before anything is loaded."""
+
+from workers.engine.calls import TILE_TOKENS
+from workers.engine.interface import Layout
+from workers.model import ModelInfo
+from workers.settings import EngineSettings, KvType
+
+SEQUENCE_IDS = 256
+SCRATCH_ID = SEQUENCE_IDS - 1
+MICROBATCH_TOKENS = 512
+_POOL_STEP_CELLS = 256
+_SIZE_AGAINST_F16 = {KvType.F16: 1, KvType.Q8_0: 34 / 64}
+
+
+def plan_layout(model: ModelInfo, settings: EngineSettings, kv_tokens: int, slots: int) -> Layout:
+    shared = model.is_plain and not settings.deterministic
+    size = _SIZE_AGAINST_F16[settings.kv_type]
+    window_cells = (
+        min(kv_tokens, model.window_tokens * slots + MICROBATCH_TOKENS) if model.window_tokens else 0
+    )
+    return Layout(
+        shared=shared,
+        cells=kv_tokens,
+        sequence_ids=SCRATCH_ID if shared else slots,
+        cell_bytes=round(model.kv_bytes_per_token * size),
+        tile_tokens=TILE_TOKENS,
+        aligned=settings.deterministic,
+        window_tokens=model.window_tokens,
+        window_cells=window_cells + -window_cells % _POOL_STEP_CELLS,
+        window_cell_bytes=round(model.window_bytes_per_token * size),
+        state_bytes=model.state_bytes,
+    )

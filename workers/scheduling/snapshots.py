@@ -1,0 +1,87 @@
+"""The prefix cache of a model that cannot be cut back: whole states in host memory.
+
+A state serves only a prompt that begins with every token of it.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from workers.engine.interface import Layout
+from workers.scheduling.blocks import BLOCK_TOKENS, extend_hashes
+from workers.scheduling.job import Job
+from workers.scheduling.memory_ops import MemoryOp, Park, Parked
+
+_UNSETTLED_TOKENS = 8
+"""A chat's next turn may spell the end of this prompt differently, as thinking models' templates do."""
+_LEAST_GAIN_TOKENS = 2 * BLOCK_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class _Name:
+    last_block: int
+    tail: tuple[int, ...]
+
+
+class Snapshots:
+    def __init__(self, layout: Layout, room_bytes: int, ops: list[MemoryOp]) -> None:
+        self._layout = layout
+        self._total_bytes = self._room_bytes = room_bytes
+        self._ops = ops
+        self._states: OrderedDict[_Name, Parked] = OrderedDict()
+        """Least recently used first."""
+        self._by_block: dict[int, list[_Name]] = {}
+        self._changed: set[int] = set()
+
+    def match(self, job: Job) -> Parked | None:
+        """The longest state that the job can start from."""
+        extend_hashes(job.hashes, job.tokens, job.record.cache_key)
+        for blocks in range(job.reusable_blocks, 0, -1):
+            if names := self._by_block.get(job.hashes[blocks - 1]):
+                following = tuple(job.tokens[blocks * BLOCK_TOKENS : job.reusable_tokens][:BLOCK_TOKENS])
+                if fitting := [name for name in names if following[: len(name.tail)] == name.tail]:
+                    best = max(fitting, key=lambda name: len(name.tail))
+                    self._states.move_to_end(best)
+                    return self._states[best]
+        return None
+
+    def checkpoint(self, job: Job) -> int:
+        """Where in its prompt a job should stop for a snapshot, or 0."""
+        position = job.prompt_length - _UNSETTLED_TOKENS
+        is_worthwhile = position >= job.computed + _LEAST_GAIN_TOKENS and self._fits(position)
+        return position if is_worthwhile else 0
+
+    def take(self, job: Job) -> None:
+        if job.computed < _LEAST_GAIN_TOKENS or not self._fits(job.computed):
+            return
+        extend_hashes(job.hashes, job.tokens, job.record.cache_key)
+        blocks = job.computed // BLOCK_TOKENS
+        name = _Name(job.hashes[blocks - 1], tuple(job.tokens[blocks * BLOCK_TOKENS : job.computed]))
+        if name in self._states:
+            self._states.move_to_end(name)
+            return
+        self._room_bytes -= self._layout.sequence_bytes(job.computed)
+        while self._room_bytes < 0:
+            self._evict()
+        state = self._states[name] = Parked(job.computed, job.computed)
+        self._by_block.setdefault(name.last_block, []).append(name)
+        self._changed.add(name.last_block)
+        self._ops.append(Park(job.sequence_id, state))
+
+    def take_changes(self) -> tuple[list[int], list[int]]:
+        """The hashes gained and lost since the last call. Each is the last full block of a state."""
+        changed, self._changed = self._changed, set()
+        return list(changed & self._by_block.keys()), list(changed - self._by_block.keys())
+
+    def hashes(self) -> list[int]:
+        return list(self._by_block)
+
+    def _fits(self, tokens: int) -> bool:
+        return self._layout.sequence_bytes(tokens) <= self._total_bytes
+
+    def _evict(self) -> None:
+        name, state = self._states.popitem(last=False)
+        self._room_bytes += self._layout.sequence_bytes(state.end)
+        self._by_block[name.last_block].remove(name)
+        if not self._by_block[name.last_block]:
+            del self._by_block[name.last_block]
+            self._changed.add(name.last_block)
