@@ -4,6 +4,7 @@ import sys
 
 from cluster.models import DEFAULT_MODEL, pull
 from scripts.benchmarks import options
+from scripts.benchmarks.components import engine_options
 from scripts.benchmarks.components import gateway as gateway_benchmark
 from scripts.benchmarks.components import handoff as handoff_benchmark
 from scripts.benchmarks.components import mooncake as mooncake_benchmark
@@ -34,6 +35,16 @@ def handoff(model: options.Model = DEFAULT_MODEL) -> None:
     print(handoff_benchmark.measure(inspect_model(pull(model))).markdown(), flush=True)
 
 
+def speculation(model: options.Model = DEFAULT_MODEL) -> None:
+    """One stream with and without speculation, as it copies a passage and as it writes a new one."""
+    print(engine_options.speculation(inspect_model(pull(model))).markdown(), flush=True)
+
+
+def kv_type(model: options.Model = DEFAULT_MODEL) -> None:
+    """Prefill and decode with f16 and with q8_0 KV."""
+    print(engine_options.kv_type(inspect_model(pull(model))).markdown(), flush=True)
+
+
 def gateway() -> None:
     """The router's and gateway's CPU time per streamed token, at 50 and 500 streams."""
     print(gateway_benchmark.measure().markdown(), flush=True)
@@ -59,4 +70,4 @@ def components(folder: options.Traces = None, model: options.Model = DEFAULT_MOD
     mooncake(folder)
 
 
-COMMANDS = (components, scheduler, step, sampling, handoff, gateway, mooncake)
+COMMANDS = (components, scheduler, step, sampling, handoff, gateway, mooncake, speculation, kv_type)
