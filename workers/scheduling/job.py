@@ -68,6 +68,8 @@ class Job:
     unreported_hit: int | None = field(default=None, init=False)
     """Cached tokens, from when it is seated until its first chunk."""
 
+    lacked_adapter: bool = field(default=False, init=False)
+    """It has stood first in line with no room for its adapter."""
     serial: int = field(default=0, init=False)
     """Order of arrival."""
     started: int = field(default=0, init=False)

@@ -130,6 +130,8 @@ class Seating:
         headroom = self._headroom_of_neighbours(job) if is_resuming else {}
         victims = self._victims(job, ledger.cost(cells, prefix) + sum(headroom.values()), prefix)
         if victims is None:
+            # Later reservations would pass it, and could keep the loaded adapters in use for ever.
+            job.lacked_adapter |= not ledger.adapters.has_room(job.record.adapter)
             return False
         for victim in victims:
             self._preempt(victim, by=job)

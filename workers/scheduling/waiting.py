@@ -19,7 +19,7 @@ def _place_in_line(job: Job) -> tuple[Rank, int, int]:
     """Within a class: paused jobs, then reservations, then local prompts."""
     if job.stage is Stage.PAUSED:
         return job.rank, 0, job.started
-    return job.rank, 1 if job.incoming else 2, job.serial
+    return job.rank, 1 if job.incoming or job.lacked_adapter else 2, job.serial
 
 
 class WaitingQueue:

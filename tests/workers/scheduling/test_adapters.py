@@ -45,3 +45,12 @@ def test_the_prefix_cache_is_keyed_by_adapter():
     for adapter, salt in [("a", "b"), ("", ""), ("ab", ""), ("a", "b")]:
         rig.finish(rig.add(text(40, seed=1), adapter=adapter, salt=salt))
     assert [rig.hits_of(job) for job in rig.jobs] == [[0], [0], [0], [32]]
+
+
+def test_later_reservations_do_not_pass_a_prompt_that_waits_for_its_adapter():
+    rig = Rig(adapter_slots=1)
+    first, waiting = rig.add(5, 3, adapter="a"), rig.add(5, 3, adapter="b")
+    later = rig.add(5, 3, adapter="a", incoming=True)
+    rig.finish(first, waiting)
+    rig.step()
+    assert later.stage is Stage.DISAGG_INIT
