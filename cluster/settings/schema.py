@@ -54,9 +54,16 @@ class PoolSettings(WorkerSettings):
     replicas: int = Field(1, ge=0)
     """Workers in this role. One role may have none, unless `router.disaggregate` is `always`."""
     num_gpus: Amount = Field(0, ge=0)
-    """GPUs that Ray sets aside for each worker. `gpu_layers` puts them to use."""
+    """GPUs that Ray sets aside for each worker. With any, `gpu_layers` defaults to -1."""
     resources: Annotated[dict[str, Amount], AfterValidator(_are_custom)] = Field({})
     """Ray's custom resources that each worker takes from its node, by name."""
+
+    @model_validator(mode="after")
+    def _uses_its_gpus(self) -> Self:
+        """Otherwise a worker would hold a GPU and run on the CPU without a word."""
+        if self.num_gpus and "gpu_layers" not in self.model_fields_set:
+            object.__setattr__(self, "gpu_layers", -1)
+        return self
 
     @property
     def demand(self) -> dict[str, float]:

@@ -190,6 +190,11 @@ def test_the_manual_is_in_step(load):
     assert load(page.split("```yaml")[1].split("```")[0]).decode.replicas == 2
 
 
+def test_a_worker_that_is_given_a_gpu_uses_it_unless_told_otherwise(load):
+    settings = load("{prefill: {num_gpus: 1, gpu_layers: 0}, decode: {num_gpus: 1}}")
+    assert (settings.prefill.gpu_layers, settings.decode.gpu_layers) == (0, -1)
+
+
 def test_deterministic_mode_is_refused_on_a_gpu(load):
     assert "decode.gpu_layers is -1" in refusal(load, "engine: {deterministic: true}", "decode.gpu_layers=-1")
 
