@@ -65,17 +65,30 @@ def _layer(assignments: Sequence[Assignment]) -> dict[str, Assignment]:
 
 
 def _read_mapping(assignment: Assignment) -> dict[str, str]:
-    """A JSON object, as `ray start --resources` takes, or comma-separated NAME=AMOUNT."""
-    text = assignment.value or ""
-    if isinstance(text, str):
-        with suppress(ValueError):
-            if text.startswith("{"):
-                return {name: str(amount) for name, amount in json.loads(text).items()}
-            pairs = (item.split("=", 1) for item in text.split(",") if item)
-            return {name.strip(): amount for name, amount in pairs}
-    raise SettingsError(
-        f'{assignment.origin}: {assignment.key} takes names and values, written as a=1,b=2 or as {{"a": 1}}.'
-    )
+    """A JSON object, as `ray start --resources` takes, or comma-separated NAME=VALUE."""
+    where = f"{assignment.origin}: {assignment.key}"
+    pairs = _read_pairs(assignment.value or "")
+    if pairs is None:
+        raise SettingsError(f'{where} takes names and values, written as a=1,b=2 or as {{"a": 1}}.')
+    mapping: dict[str, str] = {}
+    for name, value in pairs:
+        if name in mapping:
+            raise SettingsError(f"{where}.{name} is set twice.")
+        mapping[name] = value
+    return mapping
+
+
+def _read_pairs(text: Value) -> list[tuple[str, str]] | None:
+    if not isinstance(text, str):
+        return None
+    with suppress(ValueError):
+        if not text.startswith("{"):
+            items = (item.split("=", 1) for item in text.split(",") if item.strip())
+            return [(name.strip(), value.strip()) for name, value in items]
+        pairs = json.loads(text, object_pairs_hook=list)
+        if all(isinstance(value, str | int | float) for _, value in pairs):
+            return [(name, str(value)) for name, value in pairs]
+    return None
 
 
 def _parse_override(text: str) -> Assignment:

@@ -32,12 +32,12 @@ def read_variables() -> Iterator[Assignment]:
         and name not in _NOT_SETTINGS
         and not _SERVICE_LINK.match(f"{name}={value}")
     )
-    keys = {name.removeprefix(_PREFIX).lower().replace("__", "."): name for name in names}
-    for key in keys:
+    keys = {name: name.removeprefix(_PREFIX).lower().replace("__", ".") for name in names}
+    for key in keys.values():
         # pydantic-settings passes over the variables that it does not know.
         check_key(key, "The environment", variable_name)
     values: Any = EnvSettingsSource(Settings)()
-    for key, name in keys.items():
+    for name, key in keys.items():
         if mapping := mapping_of(key):
             # Ray tells `fast` from `FAST`, and pydantic-settings does not.
             yield Assignment(f"{mapping}.{name[len(variable_name(mapping)) + 2 :]}", os.environ[name], name)

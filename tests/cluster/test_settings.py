@@ -221,8 +221,12 @@ def test_resources_keep_their_case_in_variables(load, monkeypatch):
     assert (settings.prefill.demand, settings.decode.demand) == ({"Big": 1}, {"Fast": 1, "GPU": 0.5})
 
 
-def test_adapters_keep_their_names_as_written(load):
+def test_adapters_keep_their_names_as_written(load, monkeypatch):
     assert load("adapters:\n  Org/Law-v1.2: a=b.gguf").adapters == {"Org/Law-v1.2": "a=b.gguf"}
+    assert load("", "adapters=a = x.gguf, b = y z.gguf").adapters == {"a": "x.gguf", "b": "y z.gguf"}
+    monkeypatch.setenv("BATON_ADAPTERS__a", "x")
+    monkeypatch.setenv("BATON_ADAPTERS__A", "y")
+    assert load("").adapters == {"a": "x", "A": "y"}
 
 
 @pytest.mark.parametrize(
@@ -234,6 +238,8 @@ def test_adapters_keep_their_names_as_written(load):
         ("decode.resources:\n  fast: -1", "line 2: decode.resources.fast: "),
         ("decode.resources:\n  fast: 1\n  fast: 2", "set twice"),
         ("decode.resources: {GPU: 1}", "set num_gpus in place of GPU"),
+        ("adapters: a=x,a=y", "adapters.a is set twice"),
+        ("""adapters: '{"a": null}'""", "adapters takes names and values"),
         ("adapters:\n  law:", "adapters.law"),
         ("adapters:\n  law: ''", "needs a name and a file"),
         ("decode.num_gpus: 1.5", "whole numbers"),
