@@ -34,6 +34,7 @@ class Message(TypedDict):
 class Parameters(TypedDict, total=False):
     """The request fields of docs/api.md."""
 
+    model: str
     max_tokens: int
     min_tokens: int
     temperature: float
@@ -163,7 +164,7 @@ def _stop(owner: "subprocess.Popen[str]") -> None:
 
 
 def _as_text(value: object) -> str:
-    return os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value)
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=os.fspath)
 
 
 def _body(prompt: str | Sequence[Message], parameters: Parameters) -> dict[str, object]:

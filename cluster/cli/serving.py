@@ -73,6 +73,7 @@ def run(
     api_key: options.ApiKey = None,
     max_tokens: Annotated[int | None, Option(min=1, metavar="N", help="The longest answer.")] = None,
     temperature: Annotated[float | None, Option(min=0, metavar="T", help="0 is greedy.")] = None,
+    adapter: Annotated[str | None, Option(metavar="NAME", help="One of the cluster's `adapters`.")] = None,
     model: options.Model = None,
     prefill: options.Prefill = None,
     decode: options.Decode = None,
@@ -85,7 +86,8 @@ def run(
         from cluster.cli.answers import print_answers
         from cluster.client import Client
 
-        parameters = {"max_tokens": max_tokens, "temperature": temperature, "model": model if url else None}
+        asked = adapter or (model if url else None)
+        parameters = {"max_tokens": max_tokens, "temperature": temperature, "model": asked}
         setup = Setup(model, prefill, decode, config, overrides, address)
         with cluster_for_one_job(setup, url, api_key) as access, Client(*access) as client:
             signals.check()

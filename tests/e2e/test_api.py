@@ -27,14 +27,16 @@ def test_a_connection_generates_and_streams_and_leaves_the_cluster_up(cluster):
 
         with pytest.raises(api.BatonError, match="temperature"):
             client.generate(QUESTION, temperature=9)
+        with pytest.raises(api.BatonError, match="'law' does not exist"):
+            client.generate(QUESTION, model="law")
         with pytest.raises(TypeError, match="max_token'"):
             client.generate(QUESTION, max_token=1)
     assert cluster.http.get("/health").is_success
 
 
-def test_a_start_that_fails_raises_the_cause():
+def test_a_start_that_fails_raises_the_cause(tmp_path):
     with pytest.raises(api.BatonError, match=r"Did you mean 'decode\.slots'"):
-        api.start(settings={"decode.slot": 1})
+        api.start(settings={"adapters": {"law": tmp_path}, "decode.slot": 1})
 
 
 def test_a_started_cluster_ends_with_a_caller_that_is_killed(model_path):

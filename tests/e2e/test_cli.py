@@ -24,6 +24,7 @@ def test_run_prints_the_answers_in_order_and_nothing_else(cluster):
 
 def test_run_reports_what_the_server_refuses(cluster):
     assert_refused(baton("run", "Hi", "--url", cluster.url, "--model", "other"), "404", "other")
+    assert_refused(baton("run", "Hi", "--url", cluster.url, "--adapter", "law"), "404", "law")
 
 
 def test_status_lists_the_workers(cluster):
