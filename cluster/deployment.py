@@ -60,9 +60,10 @@ def plan_deployment(
     planned: dict[Role, PlannedWorker] = {}
     for role, pool in pools.items():
         least = _least_kv_tokens(settings.engine, pool, model)
-        wanted = max(least, _wanted_kv_tokens(pool, model))
+        wanted = _wanted_kv_tokens(pool, model)
+        affordable = min(wanted, (most_kv_tokens or {}).get(role, wanted))
         values = {name: getattr(pool, name) for name in WorkerSettings.model_fields}
-        values["kv_tokens"] = pool.kv_tokens or min(wanted, (most_kv_tokens or {}).get(role, wanted))
+        values["kv_tokens"] = pool.kv_tokens or max(least, affordable)
         planned[role] = PlannedWorker(role, WorkerSettings(**values), pool.demand, least)
     context_tokens = _context_tokens(settings.engine, {r: w.settings for r, w in planned.items()}, model)
     workers: dict[str, PlannedWorker] = {}

@@ -1,5 +1,6 @@
 """Sizes the KV pools for the model and the nodes' memory, and refuses what cannot fit. No I/O."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -34,7 +35,9 @@ def fit_to_memory(deployment: Deployment, nodes: Mapping[str, Node]) -> Deployme
     settings = deployment.settings
     kv_tokens: dict[Role, int] = {}
     for node, workers in _by_node(deployment, nodes):
-        unsized = {worker.role for worker in workers if settings.pools[worker.role].kv_tokens is None}
+        unsized = {worker.role for worker in workers if _may_shrink(deployment, worker)}
+        if not unsized:
+            continue
         most = _most_tokens(deployment, node, workers, unsized)
         kv_tokens |= {role: min(most, kv_tokens.get(role, most)) for role in unsized}
     fitted = plan_deployment(
@@ -69,6 +72,14 @@ def _by_node(deployment: Deployment, nodes: Mapping[str, Node]) -> Iterator[tupl
         yield node, [worker for name, worker in deployment.workers.items() if nodes[name] == node]
 
 
+def _may_shrink(deployment: Deployment, worker: PlannedWorker) -> bool:
+    """Only where that frees host memory: a recurrent model's cells take none, and neither do a GPU's."""
+    is_default = deployment.settings.pools[worker.role].kv_tokens is None
+    return is_default and _needs(deployment, worker, worker.settings.kv_tokens).pool > (
+        _needs(deployment, worker, _LEAST_TOKENS).pool
+    )
+
+
 def _most_tokens(
     deployment: Deployment, node: Node, workers: Sequence[PlannedWorker], unsized: set[Role]
 ) -> int:
@@ -76,16 +87,16 @@ def _most_tokens(
 
     def total_bytes(most: int) -> int:
         sizes = [
-            min(w.settings.kv_tokens, most) if w.role in unsized else w.settings.kv_tokens for w in workers
+            min(w.settings.kv_tokens, max(most, w.least_kv_tokens) if w.role in unsized else sys.maxsize)
+            for w in workers
         ]
         every = [_needs(deployment, worker, size) for worker, size in zip(workers, sizes, strict=True)]
         return sum(needs.weights + needs.pool + needs.spill + needs.scratch for needs in every)
 
-    least = max(_LEAST_TOKENS, *(worker.least_kv_tokens for worker in workers if worker.role in unsized), 0)
-    most = max(worker.settings.kv_tokens for worker in workers)
-    while most > least and total_bytes(most) > _PLANNED_SHARE * node.memory_bytes:
+    most = max(worker.settings.kv_tokens for worker in workers if worker.role in unsized)
+    while most > _LEAST_TOKENS and total_bytes(most) > _PLANNED_SHARE * node.memory_bytes:
         most = (most - 1) // _STEP_TOKENS * _STEP_TOKENS
-    return max(most, least)
+    return most
 
 
 def _check(node: Node, every: Sequence[_Needs]) -> None:

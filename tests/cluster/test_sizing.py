@@ -35,6 +35,8 @@ def fit(memory_gib, model=LARGE, **settings):
         (16, {"engine": {"context_tokens": 30000}}, [30000, 30000]),
         (64, {"engine": {"context_tokens": 100000}}, [100000, 100000]),
         (64, {"decode": {"gpu_layers": -1}}, [65536, 16384]),
+        (6, {"decode": {"gpu_layers": -1}}, [2048, 16384]),
+        (24, {"decode": {"capacity_policy": "max_requests", "slots": 1}}, [2048, 131072]),
     ],
 )
 def test_the_pools_follow_the_memory_and_the_context_follows_the_pools(memory_gib, settings, kv_tokens):
@@ -63,3 +65,7 @@ def test_the_plan_names_every_pool():
     assert describe_memory(deployment, deployment.workers["decode-0"]).startswith(
         "KV: 65536 tokens (8.0 GiB), window: 4608 tokens (288 MiB), recurrent states: 32 MiB, "
     )
+
+
+def test_scarce_memory_does_not_shorten_the_context_of_a_recurrent_model():
+    assert fit(6, replace(LARGE, kv_bytes_per_token=0, state_bytes=2**20)).context_tokens == 131072
