@@ -36,7 +36,7 @@ randoms = st.integers(0, 2**32).map(Random)
 
 
 def place_in_line(job, arrival):
-    return job.rank, job.stage is not Stage.PAUSED, not job.incoming, arrival
+    return job.rank, job.stage is not Stage.PAUSED, not (job.incoming or job.lacked_adapter), arrival
 
 
 class SchedulerMachine(RuleBasedStateMachine):
