@@ -47,7 +47,8 @@ class Lab:
     def __enter__(self):
         self.home.mkdir()
         _run("ip link set lo up")
-        _run(f"ip link add name {_BRIDGE} type bridge")
+        # Left to itself a bridge takes a port's address, and the tests are cut off when that port goes.
+        _run(f"ip link add name {_BRIDGE} address 02:00:00:00:00:fe type bridge")
         _run(f"ip address add {_SUBNET}.254/24 dev {_BRIDGE}")
         _run(f"ip link set {_BRIDGE} up")
         return self
@@ -55,6 +56,8 @@ class Lab:
     def __exit__(self, *_):
         for machine in self.machines:
             machine.power_off()
+            if machine.log.exists():
+                print(f"--- {machine.name}", *machine.log.read_text().splitlines()[-40:], sep="\n")
         _run(f"ip link delete {_BRIDGE}")
 
     def add(self, name):

@@ -29,10 +29,10 @@ _DRAFT_TOKENS = 7
 _COPY_GAIN = 1.15
 _PASSAGE = (
     "The harbour ferry leaves at a quarter past six, before the bakery on the quay has lit its ovens. On "
-    "most mornings it carries a postman, two nurses and a crate of newspapers. In winter the crossing takes forty "
-    "minutes, because the captain follows the deep channel around the sandbank. Nobody complains, since the "
-    "cabin is warm and the coffee costs nothing. When fog hides the lighthouse, a deckhand stands in the bow "
-    "and rings a brass bell until the island answers with its own."
+    "most mornings it carries a postman, two nurses and a crate of newspapers. In winter the crossing "
+    "takes forty minutes, because the captain follows the deep channel around the sandbank. Nobody "
+    "complains, since the cabin is warm and the coffee costs nothing. When fog hides the lighthouse, a "
+    "deckhand stands in the bow and rings a brass bell until the island answers with its own."
 )
 _ANSWER_TOKENS = 96
 
