@@ -81,10 +81,11 @@ class Container:
     """The readiness probe, if it is a command."""
     mounts: list[Mount]
 
-    def under(self, folder: Path) -> "Container":
+    def under(self, folder: Path, seen_at: Path | None = None) -> "Container":
         """Makes each volume as `folder/VOLUME`, and points paths there. Give a pod's containers one folder.
 
         Doing so again with a newer rendering replaces the ConfigMap's files, as a kubelet would.
+        `seen_at` is where the container finds `folder`.
         """
         for mount in self.mounts:
             (folder / mount.volume).mkdir(parents=True, exist_ok=True)
@@ -95,7 +96,7 @@ class Container:
         def move(text: str) -> str:
             for mount in self.mounts:
                 if Path(text).is_relative_to(mount.path):
-                    return str(folder / mount.volume / Path(text).relative_to(mount.path))
+                    return str((seen_at or folder) / mount.volume / Path(text).relative_to(mount.path))
             return text
 
         return Container(

@@ -69,7 +69,7 @@ class Lab:
 
 class Machine:
     def __init__(self, lab, name, address):
-        self.name, self.address = name, address
+        self.name, self.address, self.home = name, address, lab.home
         self.disk = lab.folder / name
         """Where the test sees this machine's home folder."""
         self.disk.mkdir()

@@ -28,7 +28,9 @@ class Pod:
 
     def mount(self, objects):
         rendered = chart.containers(objects, **self._options)
-        self._containers = {name: container.under(self.machine.disk) for name, container in rendered.items()}
+        # Every Ray node takes the head's temporary path, and must find files of its own there.
+        disk, home = self.machine.disk, self.machine.home
+        self._containers = {name: container.under(disk, home) for name, container in rendered.items()}
 
     def is_ready(self):
         ray = self._containers["ray"]
