@@ -138,7 +138,7 @@ class Ledger:
         self._written_outside_blocks += cells
         if job.holding is None or job.computed > job.granted:
             raise AssertionError(f"{job.key} wrote cells that it was not granted")
-        if self.snapshots and job.computed == job.checkpoint:
+        if job.computed == job.checkpoint and self.snapshots:
             self.snapshots.take(job)
         blocks = job.holding.blocks
         while self.caching and (len(blocks) + 1) * BLOCK_TOKENS <= job.computed:

@@ -156,8 +156,9 @@ class Seating:
         limit = min(job.reusable_blocks, len(job.hashes))
         if job.stage is Stage.PAUSED or block >= limit or not self._ledger.caching:
             return None
+        wanted = job.hashes[block]
         for other in self._ledger.seated:
-            if len(other.hashes) <= block or other.hashes[block] != job.hashes[block]:
+            if len(other.hashes) <= block or other.hashes[block] != wanted:
                 continue
             if other.stage is Stage.HANDING_OFF or other.rank > job.rank:
                 continue
@@ -183,7 +184,7 @@ class Seating:
 
         if suffices([]):
             return []
-        candidates = [other for other in ledger.seated if self._is_displaced(other, by=job)]
+        candidates = [each for each in ledger.seated if each.rank.offline and self._is_displaced(each, job)]
         if not candidates or not suffices(candidates):
             return None
         candidates.sort(key=_standing, reverse=True)
