@@ -7,6 +7,7 @@ _LIKELY_OUTPUT_TOKENS = 128
 """`max_tokens` is only a ceiling, and is often the whole context."""
 _LINK_BYTES_PER_S = 1e9
 _LEAST_PREFILL_SHARE = 1 / 3
+"""More than a crowded worker gives a prompt in one step, because streams end while the prompt runs."""
 _ADAPTER_LOAD_STEPS = 16
 """What loading an adapter counts as, in lone steps. It also evicts another, and adds a call to every step."""
 

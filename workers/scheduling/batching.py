@@ -12,8 +12,11 @@ from workers.scheduling.costs import StepCosts
 from workers.scheduling.job import Job
 from workers.settings import SchedulerSettings
 
-_LEAST_PREFILL_SHARE = 0.5
-"""Prompts get this much of the decode time even when decoding alone exceeds the target step."""
+_LEAST_PREFILL_SHARE = 0.2
+"""Prompts get this much of the decode time even when decoding alone exceeds the target step.
+
+More feeds back: longer steps keep streams running for longer, so more of them share each step.
+"""
 _LEAST_TARGET_S = 0.05
 _TARGET_IN_LONE_STEPS = 4
 """The default target step, in steps of a single stream, so that it suits small and large models alike."""
