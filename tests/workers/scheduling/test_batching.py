@@ -91,7 +91,7 @@ def test_a_prompt_fills_the_target_step_beside_a_stream_in_whole_tiles_if_it_can
 
 @pytest.mark.parametrize(("count", "length"), [(2, 1), (10, 2), (20, 4)])
 def test_a_prompt_adds_a_fifth_to_a_step_whose_streams_alone_miss_the_target(count, length):
-    rig = Rig(target_step_ms=20)
+    rig = Rig(target_step_ms=20, slots=32)
     jobs = streams(rig, count)
     prompt = rig.add(1000)
     assert rig.chunks() == [*((job, 1) for job in jobs), (prompt, length)]
