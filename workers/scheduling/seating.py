@@ -184,7 +184,7 @@ class Seating:
 
         if suffices([]):
             return []
-        candidates = [each for each in ledger.seated if each.rank.offline and self._is_displaced(each, job)]
+        candidates = [other for other in ledger.seated if self._is_displaced(other, by=job)]
         if not candidates or not suffices(candidates):
             return None
         candidates.sort(key=_standing, reverse=True)
