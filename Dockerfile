@@ -1,5 +1,5 @@
-# docker build --tag baton:0.1.0 .
-# docker build --tag baton:0.1.0-cuda --build-arg ENGINE=cuda .
+# docker build --tag baton:0.2.0 .
+# docker build --tag baton:0.2.0-cuda --build-arg ENGINE=cuda .
 ARG ENGINE=cpu
 ARG UBUNTU=24.04
 ARG CUDA=12.8.1

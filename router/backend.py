@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from workers.request import Record, Scores
 
@@ -32,6 +32,24 @@ class Served:
     migrations: int
 
 
+class Stage(StrEnum):
+    QUEUE = "queue"
+    """In the router, or on a worker that has not begun it."""
+    RESERVE = "reserve"
+    """Waiting for a decode worker's slot and cells."""
+    PREFILL = "prefill"
+    HANDOFF = "handoff"
+    DECODE = "decode"
+
+
+class Mark(NamedTuple):
+    """Where a request has been since some time, on the router's clock."""
+
+    stage: Stage
+    worker_id: str | None
+    since_s: float
+
+
 @dataclass(frozen=True, slots=True)
 class Ended:
     request_id: str
@@ -40,6 +58,9 @@ class Ended:
     cached_tokens: int
     reason: str = ""
     """For the client, when the outcome is an error."""
+    marks: tuple[Mark, ...] = ()
+    output_tokens: int = 0
+    longest_gap_s: float = 0.0
 
 
 class Listener(Protocol):
@@ -68,6 +89,8 @@ class WorkerStatus:
     kv_cached: int
     kv_total: int
     prompt_tokens_computed: int
+    kv_reserved: int = 0
+    """The part of `kv_used` that waits for KV from another worker."""
 
 
 @dataclass(frozen=True, slots=True)

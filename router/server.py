@@ -74,7 +74,7 @@ class RouterServer:
             chat_template=spec.chat_template,
             adapters=[adapter.name for adapter in spec.adapters],
         )
-        app = create_app(self._service, model, spec.gateway)
+        app = create_app(self._service, model, spec.gateway, self._service.monitor)
         self._http = uvicorn.Server(server_config(app, spec.gateway))
         codec.prepare()
         # What exists now lives for ever, and a full collection over it would pause every stream.

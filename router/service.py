@@ -12,6 +12,7 @@ from router.core import ports
 from router.core.core import TICK_INTERVAL_S, RouterCore
 from router.core.membership import PING_INTERVAL_S
 from router.metrics import Metrics
+from router.monitor.monitor import Monitor
 from router.settings import RouterSettings
 from workers.request import Record, Scores
 from workers.wire import messages as wire
@@ -51,6 +52,7 @@ class RouterService:
         self._socket = socket
         self._runtime = runtime
         self._metrics = Metrics(self.core.status)
+        self.monitor = Monitor(self.core, time.monotonic)
         self._listeners: dict[str, Listener] = {}
         self._unreachable: set[bytes] = set()
         self._restart_timers: dict[str, asyncio.TimerHandle] = {}
@@ -136,16 +138,19 @@ class RouterService:
 
     def emit(self, request_id: str, token: int, wait_s: float, is_first: bool, scores: Scores | None) -> None:
         self._metrics.token(wait_s, is_first)
+        self.monitor.token(wait_s, is_first)
         self._listeners[request_id].on_token(token, scores)
 
     def conclude(self, ended: Ended, prompt_tokens: int) -> None:
         self._metrics.ended(ended, prompt_tokens)
+        self.monitor.ended(ended, prompt_tokens)
         if ended.outcome is Outcome.FAILED:
             _log.error("Request %s failed: %s", ended.request_id, ended.reason)
         self._listeners.pop(ended.request_id).on_end(ended)
 
     def observe(self, observation: ports.Observation) -> None:
         self._metrics.observe(observation)
+        self.monitor.observe(observation)
         match observation:
             case ports.WorkerJoined(worker_id):
                 _log.info("%s has joined", worker_id)
@@ -207,3 +212,4 @@ class RouterService:
         worker = self.core.members.live.get(incarnation)
         if worker and isinstance(message, wire.Report) and message.step:
             self._metrics.step(worker.id, message.step)
+            self.monitor.step(worker.id, message.step)

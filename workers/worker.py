@@ -174,11 +174,11 @@ class Worker:
 
     def load(self) -> wire.Load:
         ledger, queue, batcher = self.scheduler.ledger, self.scheduler.queue, self.scheduler.batcher
-        reserved = sum(job.stage is Stage.DISAGG_INIT for job in self._reservations)
+        reserved = [job for job in self._reservations if job.stage is Stage.DISAGG_INIT]
         return wire.Load(
-            running=len(ledger.seated) - reserved,
+            running=len(ledger.seated) - len(reserved),
             waiting=len(queue) - len(queue.paused),
-            reserved=reserved,
+            reserved=len(reserved),
             paused=len(queue.paused),
             kv_used=ledger.used,
             kv_cached=min(ledger.evictable, ledger.free),
@@ -186,6 +186,7 @@ class Worker:
             costs=batcher.costs,
             target_step_s=batcher.target_step_s,
             adapters=ledger.adapters.loaded,
+            kv_reserved=sum(map(ledger.held_alone, reserved)),
         )
 
     def _run(self, plan: Plan, started_s: float) -> None:

@@ -20,6 +20,7 @@ class Dispatcher:
             self._start(request.holder, None)
         else:
             self.reserve(request, route.decode, now, after_prompt=True)
+        request.mark_stage(now)
 
     def reserve(self, request: Request, worker: WorkerView, now: float, *, after_prompt: bool) -> None:
         """The holder hears of it only once the reservation is seated."""
@@ -50,6 +51,7 @@ class Dispatcher:
         assert holder
         if target and target.worker is worker:
             self.take_over(request)
+            request.mark_stage(now)
         elif target is None and (after_prompt or holder.has_begun):
             self.reserve(request, worker, now, after_prompt=after_prompt)
         else:

@@ -45,6 +45,7 @@ class Lifecycle:
         request = Request(record, self._order.rank(record.urgency, now), next(self._serials), now, hashes)
         self.requests[record.request_id] = request
         self.queue.add(request)
+        request.mark_stage(now)
         return request
 
     def wait_or_refuse(self, request: Request, now: float) -> None:
@@ -64,7 +65,16 @@ class Lifecycle:
         self._suspects.discard(request)
         self.queue.set_waiting(request, False)
         self._dispatcher.withdraw(request)
-        ended = Ended(request_id, outcome, request.served(now), request.cached_tokens, reason)
+        ended = Ended(
+            request_id,
+            outcome,
+            request.served(now),
+            request.cached_tokens,
+            reason,
+            tuple(request.marks),
+            len(request.output),
+            request.longest_gap_s,
+        )
         self._port.conclude(ended, len(request.record.prompt))
 
     def requeue(self, request: Request) -> None:
@@ -98,6 +108,7 @@ class Lifecycle:
             self._hold_back(request)
         else:
             self.lose(placement)
+        request.mark_stage(now)
 
     def try_next_suspect(self) -> None:
         tried, first = self._on_last_try, min(self._suspects, key=place_in_line, default=None)
@@ -133,11 +144,15 @@ class Lifecycle:
                 self.end(request, Outcome.FAILED, now, _TOO_COMPLEX)
                 continue
             holder = request.holder
-            holder.is_decoding = holder.has_begun = True
+            if not holder.is_decoding:
+                holder.is_decoding = holder.has_begun = True
+                request.mark_stage(now)
             request.output.append(token)
             request.progress = len(request.record.prompt) + position
             if position:
                 wait_s, request.decode_worker = now - request.last_token_s, holder.worker.id
+                if wait_s > request.longest_gap_s:
+                    request.longest_gap_s = wait_s
             else:
                 wait_s, request.prefill_worker = now - request.arrival_s, holder.worker.id
                 request.first_token_s = now
@@ -182,6 +197,7 @@ class Lifecycle:
             case wire.HandOffFailed(_, reason) if placement.is_holder and request.target:
                 self._port.observe(ports.HandOffAbandoned(request.record.request_id, reason))
                 self._dispatcher.take_over(request)
+        request.mark_stage(now)
 
     def _take_verdict(self, placement: Placement, verdict: Verdict, now: float) -> None:
         request = placement.request
@@ -205,7 +221,7 @@ class Lifecycle:
         target.has_begun, target.cached_tokens = holder.has_begun, holder.cached_tokens
         wait_s = now - request.last_token_s if holder.is_decoding else None
         request.handoff_s += wait_s or 0.0
-        self._port.observe(ports.HandOffCompleted(size_bytes, wait_s))
+        self._port.observe(ports.HandOffCompleted(size_bytes, wait_s, holder.worker.id, target.worker.id))
         if request.is_moving and len(request.output) > 1:
             request.migrations += 1
             self._port.observe(ports.RequestMigrated(is_failover=False))

@@ -3,6 +3,7 @@
 from router.backend import DrainError, UnknownWorkerError
 from router.core.ports import Port, WorkerRefused
 from router.core.view import State, WorkerView
+from workers.settings import Role
 from workers.wire import messages as wire
 
 PING_INTERVAL_S = 0.25
@@ -36,6 +37,8 @@ class Membership:
 
     def add(self, incarnation: bytes, joined: wire.Joined) -> WorkerView:
         worker = self.live[incarnation] = WorkerView(incarnation, joined)
+        if predecessor := self.by_id.get(worker.id):
+            worker.is_prefill = predecessor.is_prefill
         self.by_id[worker.id] = worker
         if worker.id in self._drained_ids:
             worker.state = State.DRAINED
@@ -77,6 +80,10 @@ class Membership:
         self._drained_ids.discard(worker_id)
         if worker.state is not State.LOST:
             worker.state = State.READY
+
+    def assign(self, worker_id: str, role: Role) -> None:
+        """Its requests go on, and only later ones see the change. It lasts across the worker's restarts."""
+        self._find(worker_id).is_prefill = role is Role.PREFILL
 
     def _find(self, worker_id: str) -> WorkerView:
         if worker_id not in self.by_id:

@@ -37,6 +37,8 @@ class HandOffCompleted:
     size_bytes: int
     wait_s: float | None
     """From the sender's last token until the receiver could decode. None for a move in mid-prompt."""
+    sender_id: str = ""
+    receiver_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)

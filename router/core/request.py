@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from router.backend import Served
+from router.backend import Mark, Served, Stage
 from workers.request import Key, Rank, Record
 
 if TYPE_CHECKING:
@@ -82,6 +82,8 @@ class Request:
     handoff_s: float = 0.0
     preemptions: int = 0
     migrations: int = 0
+    longest_gap_s: float = 0.0
+    marks: list[Mark] = field(default_factory=list)
 
     @property
     def length(self) -> int:
@@ -107,6 +109,25 @@ class Request:
         self.losses += 1
         self.crashes += has_died
         self.progress_at_loss = self.progress
+
+    def mark_stage(self, now: float) -> None:
+        """Call it after whatever may have changed the stage."""
+        stage, placement = self._stage()
+        worker_id = placement.worker.id if placement else None
+        if not self.marks or self.marks[-1][:2] != (stage, worker_id):
+            self.marks.append(Mark(stage, worker_id, now))
+
+    def _stage(self) -> tuple[Stage, Placement | None]:
+        holder = self.holder
+        if holder is None:
+            return Stage.QUEUE, None
+        if not holder.known_tokens:
+            return Stage.RESERVE, self.target
+        if not holder.has_begun:
+            return Stage.QUEUE, holder
+        if not holder.is_decoding:
+            return Stage.PREFILL, holder
+        return (Stage.HANDOFF, self.target) if holder.is_leaving else (Stage.DECODE, holder)
 
     def current_record(self) -> Record:
         return replace(self.record, output=tuple(self.output))

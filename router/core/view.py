@@ -52,6 +52,7 @@ class WorkerView:
         self.profile = joined.profile
         self.id = joined.profile.worker_id
         self.is_prefill = joined.profile.role is Role.PREFILL
+        """Its role now. The profile has the one that it was started in."""
         self.load = joined.load
         self.state = State.READY
         self.placements: dict[Key, Placement] = {}
@@ -61,6 +62,10 @@ class WorkerView:
         self.unanswered_pings = 0
         self.full_queues: set[bool] = set()
         """By `offline`: the queues that have refused a request, and have not shrunk since."""
+
+    @property
+    def role(self) -> Role:
+        return Role.PREFILL if self.is_prefill else Role.DECODE
 
     def take_report(self, report: Report) -> None:
         before, load = self.load, report.load
@@ -153,7 +158,7 @@ class WorkerView:
         alive = int(self.state is not State.LOST)
         return WorkerStatus(
             id=self.id,
-            role=profile.role,
+            role=self.role,
             state=self.state,
             node=profile.node,
             pid=profile.pid,
@@ -165,4 +170,5 @@ class WorkerView:
             kv_cached=alive * load.kv_cached,
             kv_total=profile.kv_total,
             prompt_tokens_computed=load.prompt_tokens_computed,
+            kv_reserved=alive * load.kv_reserved,
         )

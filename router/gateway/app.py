@@ -19,6 +19,7 @@ from router.gateway.openapi import body_schemas
 from router.gateway.request_ids import HEADER, RequestIds
 from router.gateway.settings import GatewaySettings
 from router.gateway.tokenizer_routes import tokenizer_routes
+from router.monitor.monitor import Monitor
 
 
 class _Gateway(FastAPI):
@@ -28,7 +29,9 @@ class _Gateway(FastAPI):
         return schema
 
 
-def create_app(backend: Backend, model: Model, settings: GatewaySettings) -> ASGIApp:
+def create_app(
+    backend: Backend, model: Model, settings: GatewaySettings, monitor: Monitor | None = None
+) -> ASGIApp:
     """Serve the result with `server.server_config`."""
     app = _Gateway(
         title="Baton",

@@ -96,6 +96,12 @@ class Ledger:
         unpinned = {block for block, count in pins.items() if block.pins == count}.difference(keeping)
         return sum(job.granted for job in jobs) + BLOCK_TOKENS * (len(unpinned) - pins.total())
 
+    def held_alone(self, job: Job) -> int:
+        """A seated job's cells, without those that it shares with another seated job."""
+        assert job.holding is not None
+        shared = bisect_left(job.holding.blocks, True, key=lambda block: block.pins < 2)
+        return job.granted - shared * BLOCK_TOKENS
+
     def seat(self, job: Job, cells: int, prefix: list[Block]) -> None:
         job.holding = self.cache.open(prefix)
         job.granted = job.computed = len(prefix) * BLOCK_TOKENS

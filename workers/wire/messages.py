@@ -186,6 +186,8 @@ class Load:
     target_step_s: float
     adapters: tuple[str, ...] = ()
     """Those that are loaded."""
+    kv_reserved: int = 0
+    """The part of `kv_used` that reservations hold alone."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,1 @@
+"""Changing the size and the roles of a running cluster."""
