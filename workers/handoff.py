@@ -43,6 +43,10 @@ class Sender:
         """By the receiver's key, which acknowledgements carry."""
         self._by_job: dict[Job, Key] = {}
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._transfers)
+
     def begin(self, job: Job, destination: Destination) -> None:
         self._by_job[job] = destination.key
         self._transfers[destination.key] = _Transfer(
@@ -61,8 +65,6 @@ class Sender:
 
     def pump(self, deadline_s: float) -> list[Job]:
         """Send what is computed, as far as the windows allow. Returns the jobs that have nothing to move."""
-        if not self._transfers:
-            return []
         in_flight: Counter[str] = Counter()
         for transfer in self._transfers.values():
             in_flight[transfer.destination.endpoint] += sum(transfer.unacknowledged.values())

@@ -1,7 +1,6 @@
 """One worker, without its sockets. Every worker can prefill and decode; its role is the router's policy."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -122,12 +121,14 @@ class Worker:
     def step(self) -> bool:
         """False if there was nothing to run: the caller may block until a message or `next_deadline_s`."""
         started_s = self._clock()
-        self._expire(started_s)
+        if self._reservations or self.sender.is_busy:
+            self._expire(started_s)
         self._pump()
         plan = self.scheduler.schedule(started_s)
         self._executor.apply(plan.memory_ops)
         self._take_notices()
-        self._events.extend(wire.Began(job.key, hit) for job, hit in plan.first_chunks)
+        for job, hit in plan.first_chunks:
+            self._events.append(wire.Began(job.key, hit))
         if self._is_report_due or self._events:
             self._report()
         if plan.work:
@@ -174,19 +175,24 @@ class Worker:
 
     def load(self) -> wire.Load:
         ledger, queue, batcher = self.scheduler.ledger, self.scheduler.queue, self.scheduler.batcher
-        reserved = [job for job in self._reservations if job.stage is Stage.DISAGG_INIT]
+        reserved = reserved_cells = 0
+        for job in self._reservations:
+            if job.stage is Stage.DISAGG_INIT:
+                reserved += 1
+                reserved_cells += ledger.held_alone(job)
+        used, paused = ledger.used, len(queue.paused)
         return wire.Load(
-            running=len(ledger.seated) - len(reserved),
-            waiting=len(queue) - len(queue.paused),
-            reserved=len(reserved),
-            paused=len(queue.paused),
-            kv_used=ledger.used,
-            kv_cached=min(ledger.evictable, ledger.free),
+            running=len(ledger.seated) - reserved,
+            waiting=len(queue) - paused,
+            reserved=reserved,
+            paused=paused,
+            kv_used=used,
+            kv_cached=min(ledger.evictable, ledger.total - used),
             prompt_tokens_computed=self._prompt_tokens_computed,
             costs=batcher.costs,
             target_step_s=batcher.target_step_s,
             adapters=ledger.adapters.loaded,
-            kv_reserved=sum(map(ledger.held_alone, reserved)),
+            kv_reserved=reserved_cells,
         )
 
     def _run(self, plan: Plan, started_s: float) -> None:
@@ -195,16 +201,20 @@ class Worker:
         sampled, engine_s = self._executor.run(plan.work)
         now = self._clock()
         self.scheduler.update(plan, sampled, now - run_started_s)
-        prompt_tokens = 0
+        streams = prompt_tokens = 0
         for job, start, length, is_decode in plan.work:
-            if not is_decode:
+            if is_decode:
+                streams += 1
+            else:
                 prompt_tokens += length
                 self._prompt_tokens_computed += max(0, min(length, len(job.record.prompt) - start))
                 self._events.append(wire.Progressed(job.key, start + length))
-        counts = Counter([job for job, _ in sampled])
+        counts: dict[Job, int] = {}
+        for job, _ in sampled:
+            counts[job] = counts.get(job, 0) + 1
         for job, count in counts.items():
             self._announce(job, count)
-        streams, accepted = sum(work.is_decode for work in plan.work), len(sampled) - len(counts)
+        accepted = len(sampled) - len(counts)
         decode_tokens = plan.shape.tokens - prompt_tokens
         step_s = self._clock() - started_s
         self._report(
@@ -244,7 +254,10 @@ class Worker:
         self.sender.begin(job, destination)
 
     def _pump(self) -> None:
-        self._executor.apply(self.scheduler.ledger.take_ops())
+        if ops := self.scheduler.ledger.take_ops():
+            self._executor.apply(ops)
+        if not self.sender.is_busy:
+            return
         for job in self.sender.pump(self._lease_deadline_s()):
             self._events.append(wire.HandOffFailed(job.key, "the sender holds no KV for it"))
             self._end(job)

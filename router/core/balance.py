@@ -15,6 +15,8 @@ _STALLED_S = 1.0
 _CROWDED_TARGETS = 3
 """A decode worker whose step is this many gap targets long gets no streams back from a prefill worker."""
 _ENDING_TOKENS = 4
+_TAKERS_PER_ROLE = 4
+"""Idle workers are much alike, so what the idlest few will not take, the others will not either."""
 
 
 class Move(NamedTuple):
@@ -26,13 +28,31 @@ class Move(NamedTuple):
 def next_move(forecasts: Sequence[Forecast], *, overloaded: bool, now: float) -> Move | None:
     if not overloaded and (move := _clear_prefill_worker(forecasts)):
         return move
-    for idle in sorted(
-        (f for f in forecasts if not f.prompts), key=lambda f: (f.step_s, not f.worker.is_prefill)
-    ):
-        others = [forecast for forecast in forecasts if forecast is not idle]
-        if move := _take_prompt(idle, others, overloaded, now) or _take_stream(idle, others, overloaded):
+    queues = [f for f in forecasts if f.prompts and not _is_unhindered(f)]
+    slowest = max(forecasts, key=lambda forecast: forecast.step_s, default=None)
+    if slowest is None or not (queues or overloaded or slowest.step_s > slowest.target_step_s):
+        return None
+    for idle in _idlest(forecasts):
+        if move := _take_prompt(idle, queues, overloaded, now) or _take_stream(idle, slowest, overloaded):
             return move
     return None
+
+
+def _is_unhindered(forecast: Forecast) -> bool:
+    """Its one prompt is under way, with a prefill worker to itself."""
+    is_alone = len(forecast.prompts) == 1 and not forecast.streams
+    return is_alone and forecast.worker.is_prefill and forecast.prompts[0].has_begun
+
+
+def _idlest(forecasts: Sequence[Forecast]) -> list[Forecast]:
+    idle = sorted((f for f in forecasts if not f.prompts), key=lambda f: (f.step_s, not f.worker.is_prefill))
+    chosen: list[Forecast] = []
+    by_role = [0, 0]
+    for forecast in idle:
+        by_role[forecast.worker.is_prefill] += 1
+        if by_role[forecast.worker.is_prefill] <= _TAKERS_PER_ROLE:
+            chosen.append(forecast)
+    return chosen
 
 
 def _can_take(taker: Forecast, request: Request) -> bool:
@@ -44,6 +64,7 @@ def _can_take(taker: Forecast, request: Request) -> bool:
 
 def _clear_prefill_worker(forecasts: Sequence[Forecast]) -> Move | None:
     """A prefill worker with prompts to do hands on whatever would decode there."""
+    decoders: list[Forecast] = []
     for giver in forecasts:
         if not (giver.worker.is_prefill and giver.prompts):
             continue
@@ -51,8 +72,10 @@ def _clear_prefill_worker(forecasts: Sequence[Forecast]) -> Move | None:
             request = placement.request
             if request.target or not placement.is_seated or request.tokens_left <= _ENDING_TOKENS:
                 continue
-            takers = [f for f in forecasts if not f.worker.is_prefill and _can_take(f, request)]
-            taker = min(takers, key=Forecast.eventual_step_s, default=None)
+            decoders = decoders or sorted(
+                (f for f in forecasts if not f.worker.is_prefill), key=Forecast.eventual_step_s
+            )
+            taker = next((f for f in decoders if _can_take(f, request)), None)
             if taker and taker.step_s < _CROWDED_TARGETS * taker.target_step_s:
                 return Move(request, taker.worker, after_prompt=True)
     return None
@@ -113,10 +136,9 @@ def _start_on(worker: WorkerView, placement: Placement) -> int | None:
     return hit
 
 
-def _take_stream(idle: Forecast, others: Sequence[Forecast], overloaded: bool) -> Move | None:
+def _take_stream(idle: Forecast, giver: Forecast, overloaded: bool) -> Move | None:
     """A worker without prompts takes a stream from one whose steps have outgrown the gap target."""
-    giver = max(others, key=lambda forecast: forecast.step_s, default=None)
-    if giver is None or not (overloaded or giver.step_s > giver.target_step_s):
+    if giver is idle or not (overloaded or giver.step_s > giver.target_step_s):
         return None
     movable = [p.request for p in giver.streams if p.request.tokens_left > _ENDING_TOKENS and p.is_seated]
     if not movable:

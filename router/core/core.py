@@ -6,7 +6,7 @@ from router.core.dispatch import Dispatcher
 from router.core.forecast import Forecast
 from router.core.lifecycle import Lifecycle
 from router.core.membership import PING_INTERVAL_S, Membership
-from router.core.overload import is_overloaded
+from router.core.overload import is_overloaded, may_become_overloaded
 from router.core.request import Request
 from router.core.routing import Always, Auto, Candidates, Route, RoutingPolicy, best_for_decode
 from router.core.view import State, WorkerView
@@ -18,6 +18,9 @@ TICK_INTERVAL_S = 0.05
 """How often `tick` should be called while there are requests. Without any, `PING_INTERVAL_S` will do."""
 _RENEW_INTERVAL_S = 1.0
 _MOVES_PER_TICK = 8
+_WORKERS_PER_TICK = 64
+_WORKERS_PER_ARRIVAL = 16
+"""What looks at every worker runs less often in a larger cluster, so that its cost does not grow."""
 
 
 class RouterCore:
@@ -34,6 +37,7 @@ class RouterCore:
         self._port = port
         self._recovery_timeout_s = settings.recovery_timeout_s
         self._last_ready_s = self._next_ping_s = self._next_renewal_s = now
+        self._ticks = 0
         self._is_overloaded = False
         self._is_closed = False
 
@@ -44,7 +48,8 @@ class RouterCore:
         if leader_id is None and (reason := self._unavailability(now)):
             self._lifecycle.end(request, Outcome.UNAVAILABLE, now, reason)
             return
-        if self._is_auto and not self._is_overloaded:
+        is_due = request.serial % (1 + len(self.members.live) // _WORKERS_PER_ARRIVAL) == 0
+        if self._is_auto and not self._is_overloaded and is_due:
             self._update_mode(now)
         if leader_id in self.requests:
             self._place_beside(request, self.requests[leader_id], now)
@@ -64,12 +69,15 @@ class RouterCore:
             return
         worker.unanswered_pings = 0
         if isinstance(message, wire.Report):
+            placed, was_full = len(worker.placements), bool(worker.full_queues)
             worker.take_report(message)
             self._lifecycle.take_tokens(worker, message.tokens, now)
             for event in message.events:
                 if placement := worker.placements.get(event.key):
                     self._lifecycle.take_event(placement, event, now)
-            self._place_queued(now)
+            # Most reports are of a step in which streams only grew, and that makes room for nobody.
+            if message.events or was_full or message.step is None or len(worker.placements) != placed:
+                self._place_queued(now)
 
     def lose(self, incarnation: bytes, reason: str, now: float, *, has_died: bool = True) -> None:
         if worker := self.members.live.get(incarnation):
@@ -101,7 +109,9 @@ class RouterCore:
                 self._lifecycle.end(request, Outcome.UNAVAILABLE, now, "no worker is available")
         self._evacuate(now)
         self._place_queued(now)
-        if self._is_auto and (self.requests or self._is_overloaded):
+        self._ticks += 1
+        is_due = self._ticks % (1 + len(self.members.live) // _WORKERS_PER_TICK) == 0
+        if self._is_auto and is_due and (self.requests or self._is_overloaded):
             self._update_mode(now)
             self._balance(now)
 
@@ -188,7 +198,10 @@ class RouterCore:
                         return
 
     def _update_mode(self, now: float) -> None:
-        forecasts = [Forecast(worker) for worker in self.members.ready()]
+        ready = self.members.ready()
+        if not (self._is_overloaded or may_become_overloaded(self._lifecycle.unanswered, len(ready))):
+            return
+        forecasts = [Forecast(worker) for worker in ready]
         overloaded = is_overloaded(forecasts, self._queue, was_overloaded=self._is_overloaded, now=now)
         if overloaded != self._is_overloaded:
             self._is_overloaded = overloaded
@@ -196,12 +209,15 @@ class RouterCore:
                 self._port.send(incarnation, wire.SetOverloaded(overloaded))
 
     def _balance(self, now: float) -> None:
+        forecasts = {worker: Forecast(worker) for worker in self.members.ready()}
         for _ in range(_MOVES_PER_TICK):
-            forecasts = [Forecast(worker) for worker in self.members.ready()]
-            move = balance.next_move(forecasts, overloaded=self._is_overloaded, now=now)
+            move = balance.next_move(list(forecasts.values()), overloaded=self._is_overloaded, now=now)
             if move is None:
                 return
-            self._dispatcher.move(move.request, move.to, now, after_prompt=move.after_prompt)
+            request = move.request
+            touched = {move.to, *(end.worker for end in (request.holder, request.target) if end)}
+            self._dispatcher.move(request, move.to, now, after_prompt=move.after_prompt)
+            forecasts |= {worker: Forecast(worker) for worker in touched if worker in forecasts}
 
     def _evacuate(self, now: float) -> None:
         """Empty draining workers, and under `always` relieve a prefill worker that has stood in."""

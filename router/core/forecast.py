@@ -103,4 +103,6 @@ class Forecast:
         return request.length - (0 if self.worker.profile.caches_states else hit)
 
     def _step_s(self, streams: list[Placement]) -> float:
-        return self.costs.base_s + self.costs.decode_s(len(streams), sum(p.request.length for p in streams))
+        if not streams:
+            return self.costs.base_s
+        return self.costs.base_s + self.costs.decode_s(len(streams), sum([p.request.length for p in streams]))

@@ -31,6 +31,8 @@ class Lifecycle:
     def __init__(self, settings: RouterSettings, dispatcher: Dispatcher, port: ports.Port) -> None:
         self.requests: dict[str, Request] = {}
         self.queue = AdmissionQueue(settings.max_queue)
+        self.unanswered = 0
+        """Requests that have no token yet."""
         self._order = settings.order
         self._max_retries = settings.max_retries
         self._dispatcher = dispatcher
@@ -44,6 +46,7 @@ class Lifecycle:
         hashes = extend_hashes([], record.prompt, record.cache_key)
         request = Request(record, self._order.rank(record.urgency, now), next(self._serials), now, hashes)
         self.requests[record.request_id] = request
+        self.unanswered += 1
         self.queue.add(request)
         request.mark_stage(now)
         return request
@@ -61,6 +64,7 @@ class Lifecycle:
         request.has_ended = True
         request_id = request.record.request_id
         del self.requests[request_id]
+        self.unanswered -= not request.output
         self.queue.discard(request)
         self._suspects.discard(request)
         self.queue.set_waiting(request, False)
@@ -156,6 +160,7 @@ class Lifecycle:
             else:
                 wait_s, request.prefill_worker = now - request.arrival_s, holder.worker.id
                 request.first_token_s = now
+                self.unanswered -= 1
             request.last_token_s = now
             if finish_reason:
                 self._dispatcher.close(placement, has_ended=True)

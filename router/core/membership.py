@@ -21,7 +21,8 @@ class Membership:
         """A worker stays out of service across its restarts."""
 
     def ready(self) -> list[WorkerView]:
-        return [worker for worker in self.live.values() if worker.state is State.READY]
+        ready = State.READY
+        return [worker for worker in self.live.values() if worker.state is ready]
 
     def refuses(self, incarnation: bytes, profile: wire.Profile) -> bool:
         formats = {w.profile.engine_fingerprint for w in self.live.values() if w.id != profile.worker_id}

@@ -11,6 +11,11 @@ _TARGET_SLOWDOWN = 1.5
 _LATE_PER_WORKER = 3
 
 
+def may_become_overloaded(unanswered: int, workers: int) -> bool:
+    """A test that needs no forecasts."""
+    return unanswered >= _LATE_PER_WORKER * workers
+
+
 def is_overloaded(
     forecasts: Sequence[Forecast], queued: Iterable[Request], *, was_overloaded: bool, now: float
 ) -> bool:

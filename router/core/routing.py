@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from router.core.forecast import Forecast, likely_output
 from router.core.request import Request
+from router.core.shortlist import shortlist
 from router.core.view import WorkerView
 
 _FEW_UNCACHED_TOKENS = 16
@@ -43,7 +44,7 @@ def _options(
 ) -> list[_Option]:
     """Best first. Among equals the emptier cache wins, so that new prefixes spread over the pool."""
     options = []
-    for worker in workers:
+    for worker in shortlist(request, workers):
         forecast, hit = Forecast(worker, with_offline=request.rank.offline), worker.expected_hit(request)
         options.append(
             _Option(not forecast.has_memory_for(request, hit), cost_s(forecast, hit), forecast, hit)

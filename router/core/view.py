@@ -1,12 +1,13 @@
 """What the router believes about one worker. It is a hint: a stale view costs time, never correctness."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from router.backend import WorkerStatus
 from router.core.request import Placement, Request
 from router.core.retention import Retention
-from workers.request import Key
+from workers.request import Key, Rank
 from workers.scheduling.blocks import BLOCK_TOKENS, count_known, reusable_blocks
 from workers.settings import Role
 from workers.wire.messages import Joined, Report
@@ -56,6 +57,9 @@ class WorkerView:
         self.load = joined.load
         self.state = State.READY
         self.placements: dict[Key, Placement] = {}
+        self.online = 0
+        """Placements that are not offline."""
+        self._ranks: Counter[Rank] = Counter()
         self.cached_blocks = set(joined.blocks)
         self.promised_blocks: dict[int, Placement] = {}
         self.retention = Retention(joined.profile.kv_total)
@@ -69,19 +73,22 @@ class WorkerView:
 
     def take_report(self, report: Report) -> None:
         before, load = self.load, report.load
-        if load.waiting < before.waiting or load.waiting == 0:
+        if self.full_queues and (load.waiting < before.waiting or load.waiting == 0):
             self.full_queues.clear()
         self.load = load
-        self.cached_blocks.difference_update(report.blocks_lost)
-        self.cached_blocks.update(report.blocks_gained)
+        if report.blocks_lost or report.blocks_gained:
+            self.cached_blocks.difference_update(report.blocks_lost)
+            self.cached_blocks.update(report.blocks_gained)
 
     def add(self, placement: Placement) -> None:
         self.placements[placement.key] = placement
+        self._count(placement.request.rank, 1)
         if self.profile.caches_prefixes:
             self._promise(placement)
 
     def remove(self, placement: Placement) -> None:
         del self.placements[placement.key]
+        self._count(placement.request.rank, -1)
         if placement.has_begun and not placement.is_spare:
             self.retention.add(placement.request.length - placement.cached_tokens, placement.placed_s)
         hashes = placement.request.hashes
@@ -93,6 +100,12 @@ class WorkerView:
             for other in self.placements.values():
                 if other.request.hashes[:1] == hashes[:1]:
                     self._promise(other)
+
+    def _count(self, rank: Rank, change: int) -> None:
+        self.online += 0 if rank.offline else change
+        self._ranks[rank] += change
+        if not self._ranks[rank]:
+            del self._ranks[rank]
 
     def _promise(self, placement: Placement) -> None:
         """The most urgent request that needs a block computes it, and among equals the first."""
@@ -109,17 +122,24 @@ class WorkerView:
             return BLOCK_TOKENS * next(
                 (end for end in ends if request.hashes[end - 1] in self.cached_blocks), 0
             )
+        first = request.hashes[0] if request.hashes else None
+        if first not in self.cached_blocks and first not in self.promised_blocks:
+            return 0
         return BLOCK_TOKENS * count_known(request.hashes, _Prefixes(self, request), limit)
 
     def has_room(self, request: Request, *, may_queue: bool) -> bool:
         """With `may_queue` a few more than its slots go to a worker, to refill them without a round trip."""
         slots = self.profile.slots
-        limit = slots + max(2, slots // 4) if may_queue else slots
-        if request.rank.offline in self.full_queues:
+        if self.full_queues and request.rank.offline in self.full_queues:
             return False
+        if len(self.placements) < slots:
+            return True
+        limit = slots + max(2, slots // 4) if may_queue else slots
         if len(self.placements) < limit:
             return True
         rank, preempts = request.rank, self.profile.preempts_offline
+        if max(self._ranks) <= rank:
+            return False
         ahead = sum(
             other.request.rank <= rank or (other.is_seated and not (preempts and other.request.rank.offline))
             for other in self.placements.values()

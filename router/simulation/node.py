@@ -2,13 +2,15 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
 from router.simulation.timeline import Action, Timeline
 from workers.engine.fake import FakeEngine
-from workers.engine.interface import Bytes, Layout
+from workers.engine.interface import Bytes, Engine, Layout
+from workers.engine.step_times import StepTimes
+from workers.engine.timed import TimedEngine
 from workers.scheduling.costs import StepCosts
 from workers.settings import Role, WorkerSettings
 from workers.wire import messages as wire
@@ -17,6 +19,15 @@ from workers.worker import Worker
 MODEL_FINGERPRINT = "simulated"
 _SHORTEST_SESSION_S = 0.5
 _process_ids = count(1)
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """A measured machine and model."""
+
+    times: StepTimes
+    layout: Layout
+    link_bytes_per_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +42,12 @@ class NodeSpec:
     kv_format: str = "fake"
     state_bytes: int = 0
     """Above zero, the model is a hybrid."""
+    hardware: Hardware | None = None
+    """With it the engine takes as long as this one does and computes nothing. `costs` is a first guess."""
 
     def layout(self) -> Layout:
+        if self.hardware:
+            return self.hardware.layout
         shared, settings = not (self.deterministic or self.state_bytes), self.settings
         sequence_ids = 255 if shared else settings.slots
         return Layout(
@@ -66,7 +81,8 @@ class Node:
         self._inbox: deque[Action] = deque()
         self._wake_s = math.inf
         self._sessions = count()
-        self.engine = FakeEngine(spec.layout(), spec.costs, self._spend, spec.kv_format)
+        self._link_free_s = 0.0
+        self.engine = self._make_engine()
         self.worker = Worker(self.engine, spec.settings, spec.costs, self, lambda: self._clock_s)
         self.join()
 
@@ -106,10 +122,22 @@ class Node:
             acknowledged = peer.worker.receive_range(header, data)
             peer.send(self, lambda: self.worker.receive_acknowledgement(acknowledged))
 
-        self.send(peer, acknowledge)
+        self._link_free_s = max(self._link_free_s, self._clock_s)
+        if hardware := self.spec.hardware:
+            size = hardware.layout.sequence_bytes(header.end - header.start)
+            self._link_free_s += size / hardware.link_bytes_per_s
+        self._transmit((peer.endpoint, "kv"), self._link_free_s, lambda: peer.enqueue(acknowledge))
 
     def send(self, peer: "Node", action: Action) -> None:
         self._transmit(peer.endpoint, self._clock_s, lambda: peer.enqueue(action))
+
+    def _make_engine(self) -> Engine:
+        spec = self.spec
+        if spec.hardware is None:
+            return FakeEngine(spec.layout(), spec.costs, self._spend, spec.kv_format)
+        return TimedEngine(
+            spec.layout(), spec.hardware.times, self._spend, lambda: self.worker.scheduler.ledger.written
+        )
 
     def _leave(self) -> None:
         self.incarnation = b""
@@ -119,7 +147,7 @@ class Node:
         incarnation = self.incarnation
         self._transmit("router", sent_s, lambda: self._to_router(incarnation, message))
 
-    def _transmit(self, to: str, sent_s: float, deliver: Action) -> None:
+    def _transmit(self, to: Hashable, sent_s: float, deliver: Action) -> None:
         # A step is simulated at once, so its messages may be dated after a kill that comes in its middle.
         self._timeline.transmit(
             (self.endpoint, to), sent_s, lambda: deliver() if sent_s <= self.killed_s else None

@@ -19,7 +19,7 @@ class Timeline:
         self._last_delivery_s: dict[Hashable, float] = {}
 
     def at(self, time_s: float, action: Action) -> None:
-        heapq.heappush(self._events, (max(time_s, self.now), next(self._order), action))
+        heapq.heappush(self._events, (time_s if time_s > self.now else self.now, next(self._order), action))
 
     def transmit(self, link: Hashable, sent_s: float, deliver: Action) -> None:
         time_s = max(sent_s + self.latency_s(), self._last_delivery_s.get(link, 0.0))
@@ -28,8 +28,9 @@ class Timeline:
             self.at(time_s, deliver)
 
     def run(self, until_s: float, is_done: Callable[[], bool] = lambda: False) -> None:
-        while self._events and self._events[0][0] <= until_s:
-            self.now, _, action = heapq.heappop(self._events)
+        events = self._events
+        while events and events[0][0] <= until_s:
+            self.now, _, action = heapq.heappop(events)
             action()
             if is_done():
                 return

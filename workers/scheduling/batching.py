@@ -89,6 +89,8 @@ class Batcher:
         now: float,
     ) -> list[Work]:
         online_streams, offline_streams = _online_and_offline(streams)
+        if not (prompts or offline_streams) and len(streams) <= self._max_tokens:
+            return [Work(job, job.computed, 1, True) for job in streams]
         online_prompts, offline_prompts = _online_and_offline(prompts)
 
         budget = Budget(self._max_tokens, self.costs.base_s)

@@ -48,28 +48,29 @@ class StepCosts:
 
     def updated(self, shape: "StepShape", measured_s: float) -> Self:
         """A moving average: each term takes the part of the error that its share of the step explains."""
-        terms = self._terms(shape)
-        predicted_s = sum(terms)
+        a, b, c, d, e, f = self._terms(shape)
+        predicted_s = a + b + c + d + e + f
         ratio = min(max(measured_s / predicted_s, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        gain = _SMOOTHING * predicted_s / sum(term * term for term in terms)
-        a, b, c, d, e, f = (
-            cost * (1 + (ratio - 1) * gain * term) for cost, term in zip(self._costs(), terms, strict=True)
+        gain = (ratio - 1) * _SMOOTHING * predicted_s / (a * a + b * b + c * c + d * d + e * e + f * f)
+        return type(self)(
+            self.base_s * (1 + gain * a),
+            self.decode_token_s * (1 + gain * b),
+            self.short_token_s * (1 + gain * c),
+            self.attention_s * (1 + gain * d),
+            self.tiled_token_s * (1 + gain * e),
+            self.tiled_attention_s * (1 + gain * f),
+            self.tile_tokens,
         )
-        return type(self)(a, b, c, d, e, f, self.tile_tokens)
 
-    def _costs(self) -> tuple[float, ...]:
+    def _terms(self, shape: "StepShape") -> tuple[float, float, float, float, float, float]:
         return (
             self.base_s,
-            self.decode_token_s,
-            self.short_token_s,
-            self.attention_s,
-            self.tiled_token_s,
-            self.tiled_attention_s,
+            self.decode_token_s * shape.decoded,
+            self.short_token_s * shape.short,
+            self.attention_s * shape.attended,
+            self.tiled_token_s * shape.tiled,
+            self.tiled_attention_s * shape.tiled_attended,
         )
-
-    def _terms(self, shape: "StepShape") -> list[float]:
-        amounts = (1, shape.decoded, shape.short, shape.attended, shape.tiled, shape.tiled_attended)
-        return [cost * amount for cost, amount in zip(self._costs(), amounts, strict=True)]
 
 
 @dataclass(slots=True)

@@ -99,8 +99,10 @@ class Ledger:
     def held_alone(self, job: Job) -> int:
         """A seated job's cells, without those that it shares with another seated job."""
         assert job.holding is not None
-        shared = bisect_left(job.holding.blocks, True, key=lambda block: block.pins < 2)
-        return job.granted - shared * BLOCK_TOKENS
+        blocks = job.holding.blocks
+        if not blocks or blocks[0].pins < 2:
+            return job.granted
+        return job.granted - BLOCK_TOKENS * bisect_left(blocks, True, key=lambda block: block.pins < 2)
 
     def seat(self, job: Job, cells: int, prefix: list[Block]) -> None:
         job.holding = self.cache.open(prefix)

@@ -99,6 +99,8 @@ class PrefixCache:
 
     def take_changes(self) -> tuple[list[int], list[int]]:
         """The hashes gained and lost since the last call."""
+        if not self._changed:
+            return [], []
         changed, self._changed = self._changed, set()
         return [h for h in changed if h in self._index], [h for h in changed if h not in self._index]
 

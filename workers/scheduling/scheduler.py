@@ -84,7 +84,8 @@ class Scheduler:
 
     def schedule(self, now: float) -> Plan:
         self._seating.settle()
-        running, reserved = self._seated_in(Stage.RUNNING), self._seated_in(Stage.DISAGG_INIT)
+        running = self._seated_in(Stage.RUNNING)
+        reserved = self._seated_in(Stage.DISAGG_INIT) if len(running) < len(self.ledger.seated) else []
         streams: list[Job] = []
         prompts: list[Job] = []
         for job in running:

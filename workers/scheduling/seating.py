@@ -93,13 +93,14 @@ class Seating:
 
     def _grow(self) -> None:
         ledger, cells_for, running = self._ledger, self._policy.cells, Stage.RUNNING
-        growing = {
-            job: cells
-            for job in self.grown
-            if job.stage is running and (cells := cells_for(job)) > job.granted
-        }
+        growing: dict[Job, int] = {}
+        missing = 0
+        for job in self.grown:
+            if job.stage is running and (cells := cells_for(job)) > job.granted and job not in growing:
+                growing[job] = cells
+                missing += cells - job.granted
         self.grown.clear()
-        if sum(growing.values()) - sum([job.granted for job in growing]) <= ledger.free:
+        if missing <= ledger.free:
             ledger.grant(growing)
             return
         for job in sorted(growing, key=_standing):

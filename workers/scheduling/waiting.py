@@ -61,6 +61,8 @@ class WaitingQueue:
         self._awaiting[self._line.pop(0)] = _Awaited(producer, cells)
 
     def wake(self) -> None:
+        if not self._awaiting:
+            return
         woken = [
             job
             for job, (producer, cells) in self._awaiting.items()

@@ -1,0 +1,69 @@
+"""An engine that only takes time, for simulations that ask how long and not what. It holds no KV."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from llguidance import LLTokenizer
+
+from workers.engine.interface import Bytes, Chunk, EngineError, Layout, Logits
+from workers.engine.step_times import StepTimes
+from workers.scheduling.costs import StepShape
+
+
+class TimedEngine:
+    """Its vocabulary is one token, which ends nothing."""
+
+    end_tokens: frozenset[int] = frozenset()
+    fingerprint = "timed"
+
+    def __init__(
+        self,
+        layout: Layout,
+        times: StepTimes,
+        spend: Callable[[float], None],
+        occupied_cells: Callable[[], int],
+    ) -> None:
+        self.layout = layout
+        self._times = times
+        self._spend = spend
+        self._occupied_cells = occupied_cells
+        self._lengths = [0] * layout.sequence_ids
+        self._logits = np.zeros(1, np.float32)
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        lengths, spans, rows = self._lengths, [], 0
+        for sequence_id, start, tokens, _, wants_logits, drafts, _ in chunks:
+            spans.append((start, len(tokens)))
+            lengths[sequence_id] = start + len(tokens)
+            rows += wants_logits + drafts
+        self._spend(self._times.step_s(StepShape.of(spans, self.layout.tile_tokens), self._occupied_cells()))
+        return [self._logits] * rows
+
+    def forward_each(self, chunk: Chunk) -> Iterator[Logits]:
+        yield from self.forward([chunk._replace(wants_logits=True, drafts=len(chunk.tokens) - 1)])
+
+    def grammar_tokenizer(self) -> LLTokenizer:
+        raise EngineError("a timed engine has no vocabulary for a grammar")
+
+    def load_adapter(self, name: str) -> None:
+        raise EngineError("a timed engine has no adapters")
+
+    unload_adapter = load_adapter
+
+    def length(self, sequence_id: int) -> int:
+        return self._lengths[sequence_id]
+
+    def share(self, source_id: int, target_id: int, end: int) -> None:
+        self._lengths[target_id] = end
+
+    def trim(self, sequence_id: int, start: int) -> None:
+        self._lengths[sequence_id] = min(start, self._lengths[sequence_id])
+
+    def export_range(self, sequence_id: int, start: int, end: int) -> Bytes:
+        self._spend((end - start) * self._times.copy_token_s)
+        return b""
+
+    def import_range(self, sequence_id: int, start: int, end: int, data: Bytes) -> bool:
+        self._spend((end - start) * self._times.copy_token_s)
+        self._lengths[sequence_id] = end
+        return True
