@@ -14,6 +14,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Self, TypedDict, Unpack
 
+from cluster import scaling
 from cluster.client import Client
 from cluster.errors import BatonError
 from cluster.shadowing import PACKAGE_ROOT
@@ -65,9 +66,16 @@ class Answer:
 class Baton:
     """A cluster, from `start` or `connect`. Threads may share it. Failures raise `BatonError`."""
 
-    def __init__(self, url: str, api_key: str | None, owner: "subprocess.Popen[str] | None" = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        owner: "subprocess.Popen[str] | None" = None,
+        admin_key: str | None = None,
+    ) -> None:
         self.url = url
-        self._client = Client(url, api_key)
+        self._client = Client(url, api_key or admin_key)
+        self._admin_key = admin_key or api_key
         self._owner = owner
 
     def __enter__(self) -> Self:
@@ -94,6 +102,17 @@ class Baton:
         with closing(self._client.chat_stream(_body(prompt, parameters))) as pieces:
             yield from pieces
 
+    def scale(
+        self,
+        *,
+        prefill: int | None = None,
+        decode: int | None = None,
+        placement_timeout_s: float | None = None,
+    ) -> None:
+        """Return once the cluster has these numbers of workers, as `baton scale` does. No stream fails."""
+        with Client(self.url, self._admin_key) as client:
+            scaling.scale(client, prefill, decode, placement_timeout_s)
+
     def shutdown(self) -> None:
         """Stop a cluster from `start`, once its running requests have ended. One from `connect` stays up."""
         if self._owner:
@@ -101,9 +120,9 @@ class Baton:
         self._client.close()
 
 
-def connect(url: str, *, api_key: str | None = None) -> Baton:
-    """Use the running cluster at `url`."""
-    baton = Baton(url, api_key)
+def connect(url: str, *, api_key: str | None = None, admin_key: str | None = None) -> Baton:
+    """Use the running cluster at `url`. `admin_key` is for `scale`."""
+    baton = Baton(url, api_key, admin_key=admin_key)
     try:
         baton._client.status()
     except BatonError:
@@ -151,7 +170,7 @@ def start(
         )
         if "error" in report:
             raise BatonError(report["error"])
-        return Baton(report["url"], report["api_key"], owner)
+        return Baton(report["url"], report["api_key"], owner, report["admin_key"])
     except BaseException:
         _stop(owner)
         raise

@@ -8,11 +8,13 @@ from urllib.parse import quote
 
 import httpx
 
-from cluster.errors import BatonError
+from cluster.errors import BatonError, UnreachableError
 
 _TIMEOUT = httpx.Timeout(10)
 _STREAM_TIMEOUT = httpx.Timeout(10, read=None)
 """A request may wait in the queue for any time before its first token."""
+_SCALE_TIMEOUT = httpx.Timeout(10, read=60)
+"""The router asks Ray about its nodes before it answers."""
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
@@ -72,6 +74,18 @@ class Client:
     def undrain(self, worker_id: str) -> None:
         self._change_worker(worker_id, "undrain")
 
+    def scale(
+        self, prefill: int | None, decode: int | None, placement_timeout_s: float | None = None
+    ) -> dict[str, Any]:
+        """Returns once it has begun."""
+        body = {"prefill": prefill, "decode": decode, "placement_timeout_s": placement_timeout_s}
+        with self._request("POST", "/v1/cluster/scale", body, _SCALE_TIMEOUT) as response:
+            return self._parse(response.read())
+
+    def cancel_scaling(self) -> dict[str, Any]:
+        with self._request("POST", "/v1/cluster/scale/cancel", {}) as response:
+            return self._parse(response.read())
+
     def take_down(self) -> None:
         with self._request("POST", "/v1/cluster/down", {}):
             pass
@@ -123,9 +137,11 @@ class Client:
                     raise self._refusal(response)
                 yield response
         except httpx.ConnectError as error:
-            raise BatonError(f"Cannot reach {self._url} ({error}). Is `baton serve` running there?") from None
+            raise UnreachableError(
+                f"Cannot reach {self._url} ({error}). Is `baton serve` running there?"
+            ) from None
         except httpx.HTTPError as error:
-            raise BatonError(f"The connection to {self._url} failed: {error}.") from None
+            raise UnreachableError(f"The connection to {self._url} failed: {error}.") from None
 
     def _refusal(self, response: httpx.Response) -> BatonError:
         try:

@@ -13,5 +13,9 @@ class RolledBackError(BatonError):
     exit_code = 3
 
 
+class UnreachableError(BatonError):
+    """The cluster gave no answer."""
+
+
 class SettingsError(BatonError):
     pass

@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cluster.deployment import Deployment, PlannedWorker, share_cores
+from cluster.logs import LogFormat
 from cluster.network import NetworkSettings
 from cluster.placement import Node
+from cluster.settings.schema import Settings
 from cluster.sizing import describe_memory
+from cluster.target import Target
 from router.gateway.settings import GatewaySettings
+from router.scaling.size import Size
 from router.settings import RouterSettings
 from workers.model import AdapterInfo, ModelInfo
 from workers.settings import EngineSettings
@@ -41,6 +45,21 @@ class Common:
     log_level: int
     adapters: tuple[AdapterInfo, ...] = ()
     version: str = field(default_factory=lambda: importlib.metadata.version("baton-serve"))
+    log_format: LogFormat = LogFormat.TEXT
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    """What the router needs to add workers by itself."""
+
+    deployment: Deployment
+    settings: Settings
+    """As they were given. The deployment's own may have kept the size from an earlier scaling."""
+    size: Size
+    """As last deployed or scaled to."""
+    threads: Mapping[str, int]
+    """Of the workers that were deployed."""
+    target: Target | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +73,8 @@ class RouterLaunch:
     http_host: str
     http_port: int
     shutdown_grace_s: float
+    blueprint: Blueprint | None = field(default=None, compare=False)
+    """A running router is handed a new one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +90,12 @@ Launch = RouterLaunch | WorkerLaunch
 
 
 def plan_launches(
-    deployment: Deployment, common: Common, nodes: Mapping[str, Node], http_port: int
+    deployment: Deployment,
+    common: Common,
+    nodes: Mapping[str, Node],
+    http_port: int,
+    target: Target | None = None,
+    given: Settings | None = None,
 ) -> dict[str, Launch]:
     """By actor name. `nodes` is by worker id."""
     settings = deployment.settings
@@ -88,16 +114,24 @@ def plan_launches(
             settings.host,
             http_port,
             settings.shutdown_grace_s,
+            Blueprint(deployment, given or settings, settings.replicas, threads, target),
         )
     }
     for name, worker in deployment.workers.items():
         launches[name] = WorkerLaunch(common, worker, threads[name], nodes[name].id)
-        logger.info(
-            "%s on %s: threads: %d, slots: %d, %s",
-            name,
-            nodes[name].address,
-            threads[name],
-            worker.settings.slots,
-            describe_memory(deployment, worker),
-        )
+        log_plan(deployment, name, worker, nodes[name], threads[name])
     return launches
+
+
+def log_plan(deployment: Deployment, name: str, worker: PlannedWorker, node: Node, threads: int) -> None:
+    slots = worker.settings.slots
+    fields = {"event": "worker_planned", "worker": name, "node": node.address, "threads": threads}
+    logger.info(
+        "%s on %s: threads: %d, slots: %d, %s",
+        name,
+        node.address,
+        threads,
+        slots,
+        describe_memory(deployment, worker),
+        extra={"fields": fields | {"slots": slots, "kv_total": worker.settings.kv_tokens}},
+    )

@@ -9,13 +9,21 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from enum import StrEnum
 from pathlib import Path
+
+from cluster.json_logs import JsonFormatter, as_json
 
 _END = b"\0\n"
 _BACKLOG_LINES = 10_000
 """While nobody reads stderr, lines beyond these are dropped. A full pipe would stop the workers."""
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 class _Formatter(logging.Formatter):
@@ -29,12 +37,14 @@ class _Formatter(logging.Formatter):
         return "\n".join(prefix + line for line in (level + super().format(record)).split("\n"))
 
 
-def configure_logging(source: str, level: int) -> None:
+def configure_logging(source: str, level: int, log_format: LogFormat = LogFormat.TEXT) -> None:
     """Send Baton's records from `level` up, and other libraries' warnings, to stderr."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(source))
+    is_json = log_format is LogFormat.JSON
+    handler.setFormatter(JsonFormatter(source) if is_json else _Formatter(source))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("baton").setLevel(level)
+    logging.getLogger("baton.requests").disabled = not is_json
     logging.captureWarnings(True)
 
 
@@ -50,13 +60,35 @@ def relay_logs(pipe: Path) -> Iterator[Path]:
     os.mkfifo(pipe, 0o600)
     # Also open for writing, so that the reader sees no end of file between one actor and the next.
     descriptor = os.open(pipe, os.O_RDWR)
-    backlog: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_read_lines, args=(os.dup(descriptor), backlog), daemon=True).start()
-    printer = threading.Thread(target=_print_lines, args=(backlog,), daemon=True)
-    printer.start()
-    with open(descriptor, "wb", buffering=0) as writer:
+    with _relay(os.dup(descriptor), descriptor, 2, bytes):
+        yield pipe
+
+
+@contextmanager
+def only_json_on_stderr() -> Iterator[None]:
+    """Whatever this process, its children or native code write to stderr comes out as JSON lines."""
+    reading, writing = os.pipe()
+    original = os.dup(2)
+    with _relay(reading, writing, original, as_json):
+        os.dup2(writing, 2)
         try:
-            yield pipe
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+@contextmanager
+def _relay(reading: int, writing: int, output: int, convert: Callable[[bytes], bytes]) -> Iterator[None]:
+    """Closes both ends of the pipe."""
+    backlog: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_read_lines, args=(reading, backlog), daemon=True).start()
+    printer = threading.Thread(target=_print_lines, args=(backlog, os.dup(output), convert), daemon=True)
+    printer.start()
+    with open(writing, "wb", buffering=0) as writer:
+        try:
+            yield
         finally:
             writer.write(_END)
             # If nobody reads our stderr, that must not keep us from exiting.
@@ -81,8 +113,10 @@ def _read_lines(descriptor: int, backlog: queue.SimpleQueue[bytes]) -> None:
                 return
 
 
-def _print_lines(backlog: queue.SimpleQueue[bytes]) -> None:
+def _print_lines(backlog: queue.SimpleQueue[bytes], output: int, convert: Callable[[bytes], bytes]) -> None:
     while line := backlog.get():
+        line = convert(line)
         with suppress(OSError):
             while line:
-                line = line[os.write(2, line) :]
+                line = line[os.write(output, line) :]
+    os.close(output)

@@ -30,7 +30,9 @@ def main() -> None:
         try:
             with temporary_cluster(setup) as (cluster, api_key):
                 try:
-                    print(json.dumps({"url": cluster.url, "api_key": api_key}), file=reports, flush=True)
+                    admin_key = cluster.deployment.settings.gateway.admin_key
+                    keys = {"api_key": api_key, "admin_key": admin_key and admin_key.get_secret_value()}
+                    print(json.dumps({"url": cluster.url, **keys}), file=reports, flush=True)
                     signals.check()
                     cluster.wait()
                 except KeyboardInterrupt:

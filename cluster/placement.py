@@ -40,12 +40,9 @@ def place(
 
     Between equal nodes, the earlier in `nodes` wins.
     """
-    board = _Board(workers, nodes)
+    board = Board(workers, nodes)
     by_id = {node.id: node for node in nodes}
-    # Those with the fewest nodes to choose from go first, and then the largest.
-    order = sorted(
-        workers, key=lambda name: (len(board.candidates(workers[name])), -sum(workers[name].demand.values()))
-    )
+    order = board.in_order(workers)
     for worker_id in order:
         node = by_id.get(present.get(worker_id, ""))
         if node and board.may_stay(workers[worker_id], node):
@@ -54,8 +51,8 @@ def place(
     for worker_id in order:
         if worker_id in board.placed:
             continue
-        if node := board.best(workers[worker_id], present.get(worker_id)):
-            board.put(worker_id, node)
+        if choices := board.ranked(workers[worker_id], present.get(worker_id)):
+            board.put(worker_id, choices[0])
         else:
             shortfalls[worker_id] = board.explain(worker_id)
     return Placement(board.placed, shortfalls)
@@ -65,7 +62,7 @@ def _covers(supply: Mapping[str, float], demand: Mapping[str, float]) -> bool:
     return all(supply.get(name, 0) + _ROUNDING >= amount for name, amount in demand.items())
 
 
-class _Board:
+class Board:
     def __init__(self, workers: Mapping[str, PlannedWorker], nodes: Sequence[Node]) -> None:
         self.placed: dict[str, Node] = {}
         self._workers = workers
@@ -73,6 +70,13 @@ class _Board:
         self._free = {node: dict(node.free) for node in nodes}
         self._replicas = Counter(worker.role for worker in workers.values())
         self._roles: dict[Node, Counter[str]] = {node: Counter() for node in nodes}
+
+    def in_order(self, workers: Mapping[str, PlannedWorker]) -> list[str]:
+        """Those with the fewest nodes to choose from go first, and then the largest."""
+        return sorted(
+            workers,
+            key=lambda name: (len(self.candidates(workers[name])), -sum(workers[name].demand.values())),
+        )
 
     def candidates(self, worker: PlannedWorker) -> list[Node]:
         """A node without CPUs, as a head often is, takes only workers whose resources lead them there."""
@@ -90,20 +94,22 @@ class _Board:
             and self._roles[node][worker.role] < math.ceil(self._replicas[worker.role] / len(candidates))
         )
 
-    def best(self, worker: PlannedWorker, present_id: str | None) -> Node | None:
+    def ranked(self, worker: PlannedWorker, present_id: str | None = None) -> list[Node]:
+        """The nodes that have its resources left, the best first."""
+
         def crowding(node: Node) -> tuple[int, bool, float]:
             roles = self._roles[node]
             return roles[worker.role], node.id != present_id, (roles.total() + 1) / max(1, node.cores)
 
         fitting = [node for node in self.candidates(worker) if _covers(self._free[node], worker.demand)]
-        return min(fitting, key=crowding, default=None)
+        return sorted(fitting, key=crowding)
 
     def put(self, worker_id: str, node: Node) -> None:
         worker = self._workers[worker_id]
         self.placed[worker_id] = node
         self._roles[node][worker.role] += 1
         for name, amount in worker.demand.items():
-            self._free[node][name] -= amount
+            self._free[node][name] = self._free[node].get(name, 0) - amount
 
     def explain(self, worker_id: str) -> str:
         demand = self._workers[worker_id].demand

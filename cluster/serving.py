@@ -9,7 +9,8 @@ from pathlib import Path
 
 from cluster.deployment import Deployment, plan_deployment
 from cluster.errors import BatonError, SettingsError
-from cluster.launch import ROUTER, Common, RouterLaunch, plan_launches
+from cluster.kept_scale import keep_scale
+from cluster.launch import ROUTER, Blueprint, Common, RouterLaunch, plan_launches
 from cluster.models import hub_id, model_name, pull
 from cluster.ports import http_url, reserve_port
 from cluster.runtime.local import local_ray
@@ -17,7 +18,7 @@ from cluster.runtime.remote import remote_ray
 from cluster.settings.chat_template import read_chat_template
 from cluster.settings.schema import Settings
 from cluster.sizing import fit_to_memory
-from cluster.target import Target
+from cluster.target import Target, check_resources
 from router.gateway.settings import check_exposure
 from workers.engine.inspection import inspect_adapters, inspect_model
 from workers.wire.keys import ClusterKeys
@@ -62,11 +63,7 @@ def remove_deployment(target: Target) -> None:
 
 @contextmanager
 def _on_private_ray(settings: Settings) -> Iterator[RunningCluster]:
-    for role, pool in settings.pools.items():
-        if pool.resources:
-            raise SettingsError(
-                f"{role}.resources picks among the nodes of a Ray cluster, so it needs --address."
-            )
+    check_resources(settings.pools, None)
     with reserve_port(settings.host, settings.port) as port:
         deployment = _plan(settings)
         with local_ray() as ray:
@@ -98,7 +95,8 @@ def _on_shared_ray(settings: Settings, target: Target) -> Iterator[RunningCluste
         else:
             port = stack.enter_context(reserve_port(settings.host, settings.port))
         keys = next((launch.common.keys for launch in launches.values()), ClusterKeys.generate())
-        yield from _deploy(_plan(settings), port, keys, None, check_own_node, target)
+        earlier = router.blueprint if isinstance(router, RouterLaunch) else None
+        yield from _deploy(_plan(settings), port, keys, None, check_own_node, target, earlier)
 
 
 def _plan(settings: Settings) -> Deployment:
@@ -119,12 +117,15 @@ def _deploy(
     log_pipe: Path | None,
     check_ray: Callable[[], None],
     target: Target | None,
+    earlier: Blueprint | None = None,
 ) -> Iterator[RunningCluster]:
     from cluster.runtime.nodes import find_nodes, own_address
     from cluster.runtime.supervisor import Supervisor, shut_down_router
     from cluster.runtime.watch import wait_until_removed
 
     settings = deployment.settings
+    if earlier:
+        deployment = keep_scale(deployment, earlier)
     nodes = find_nodes(deployment.workers, settings.placement_timeout_s if target else 0)
     deployment = fit_to_memory(deployment, nodes)
     logger.info("The context is %d tokens.", deployment.context_tokens)
@@ -138,9 +139,10 @@ def _deploy(
         log_pipe,
         logger.getEffectiveLevel(),
         deployment.adapters,
+        log_format=settings.log_format,
     )
     supervisor = Supervisor(settings.shutdown_grace_s, detached=bool(target and target.detached))
-    supervisor.converge(plan_launches(deployment, common, nodes, port))
+    supervisor.converge(plan_launches(deployment, common, nodes, port, target, settings))
     yield RunningCluster(
         http_url(settings.host, port),
         deployment,

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cluster.deployment import Deployment, PlannedWorker, plan_deployment
 from cluster.errors import SettingsError
@@ -53,6 +53,29 @@ def fit_to_memory(deployment: Deployment, nodes: Mapping[str, Node]) -> Deployme
     return fitted
 
 
+def check_room(
+    deployment: Deployment, node: Node, residents: Sequence[PlannedWorker], newcomers: Sequence[PlannedWorker]
+) -> None:
+    """Refuse newcomers that would not fit beside the residents even with their smallest pools."""
+    workers = [*residents, *(_capped(deployment, worker, _LEAST_TOKENS) for worker in newcomers)]
+    _check(node, [_needs(deployment, worker, worker.settings.kv_tokens) for worker in workers])
+
+
+def fit_beside(
+    deployment: Deployment,
+    node: Node,
+    residents: Sequence[PlannedWorker],
+    newcomers: Mapping[str, PlannedWorker],
+) -> dict[str, PlannedWorker]:
+    """Shrink the newcomers' pools that the settings do not size. The residents keep theirs."""
+    unsized = {worker.role for worker in newcomers.values() if _may_shrink(deployment, worker)}
+    if not unsized:
+        return dict(newcomers)
+    fixed = [replace(worker, least_kv_tokens=worker.settings.kv_tokens) for worker in residents]
+    most = _most_tokens(deployment, node, [*fixed, *newcomers.values()], unsized)
+    return {name: _capped(deployment, worker, most) for name, worker in newcomers.items()}
+
+
 def describe_memory(deployment: Deployment, worker: PlannedWorker) -> str:
     needs = _needs(deployment, worker, worker.settings.kv_tokens)
     layout = needs.layout
@@ -78,6 +101,13 @@ def _may_shrink(deployment: Deployment, worker: PlannedWorker) -> bool:
     return is_default and _needs(deployment, worker, worker.settings.kv_tokens).pool > (
         _needs(deployment, worker, _LEAST_TOKENS).pool
     )
+
+
+def _capped(deployment: Deployment, worker: PlannedWorker, most: int) -> PlannedWorker:
+    if not _may_shrink(deployment, worker):
+        return worker
+    kv_tokens = min(worker.settings.kv_tokens, max(most, worker.least_kv_tokens))
+    return replace(worker, settings=worker.settings.model_copy(update={"kv_tokens": kv_tokens}))
 
 
 def _most_tokens(

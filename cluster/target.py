@@ -2,9 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from cluster.errors import BatonError
+from cluster.errors import BatonError, SettingsError
+
+if TYPE_CHECKING:
+    from cluster.settings.schema import PoolSettings
+    from workers.settings import Role
 
 DEFAULT_NAME = "default"
 
@@ -17,6 +23,14 @@ class Target:
     """`HOST:PORT` of a Ray head, or `auto` for the cluster that this machine is a node of."""
     name: str
     detached: bool
+
+
+def check_resources(pools: Mapping["Role", "PoolSettings"], target: Target | None) -> None:
+    for role, pool in pools.items():
+        if pool.resources and target is None:
+            raise SettingsError(
+                f"{role}.resources picks among the nodes of a Ray cluster, so it needs --address."
+            )
 
 
 def choose_target(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from workers.request import Record, Scores
 
@@ -93,6 +93,32 @@ class WorkerStatus:
     """The part of `kv_used` that waits for KV from another worker."""
 
 
+class ScalingState(StrEnum):
+    WAITING = "waiting"
+    """For nodes."""
+    STARTING = "starting"
+    DRAINING = "draining"
+    DONE = "done"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Scaling:
+    """One change of the number of workers."""
+
+    id: str
+    by: str
+    """`operator` or `autoscaler`."""
+    prefill: int
+    decode: int
+    state: ScalingState
+    detail: str = ""
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in (ScalingState.DONE, ScalingState.FAILED)
+
+
 @dataclass(frozen=True, slots=True)
 class ClusterStatus:
     """The body of `GET /v1/cluster`."""
@@ -100,6 +126,12 @@ class ClusterStatus:
     queued: int
     overloaded: bool
     workers: list[WorkerStatus]
+    scaling: Scaling | None = None
+    """The one under way, or else the last."""
+
+
+class ScaleError(Exception):
+    """The cluster cannot be scaled so. The message says why."""
 
 
 class DrainError(Exception):
@@ -133,3 +165,16 @@ class Backend(Protocol):
 
     def take_down(self) -> None:
         """Refuse new requests, and have the cluster removed once the running ones have ended. Idempotent."""
+
+
+@runtime_checkable
+class Scalable(Protocol):
+    """A backend that can add and remove workers. Both calls raise `ScaleError`."""
+
+    async def scale(
+        self, prefill: int | None, decode: int | None, placement_timeout_s: float | None = None
+    ) -> Scaling:
+        """Returns once it has begun. None leaves a pool as large as it is."""
+
+    def cancel_scaling(self) -> Scaling:
+        """Start undoing the growth that is under way."""

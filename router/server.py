@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import uvicorn
@@ -17,6 +18,8 @@ from router.gateway.model import Model
 from router.gateway.server import server_config
 from router.gateway.settings import GatewaySettings
 from router.gateway.vocabulary import Vocabulary
+from router.scaling.fleet import Fleet
+from router.scaling.settings import AutoscaleSettings
 from router.service import RouterService, Runtime
 from router.settings import RouterSettings
 from workers.engine import vocabulary as llama_vocabulary
@@ -54,7 +57,13 @@ class RouterSpec:
 class RouterServer:
     """`run` blocks. The other methods are for other threads."""
 
-    def __init__(self, spec: RouterSpec, runtime: Runtime, vocabulary: Vocabulary | None = None) -> None:
+    def __init__(
+        self,
+        spec: RouterSpec,
+        runtime: Runtime,
+        vocabulary: Vocabulary | None = None,
+        fleet: Fleet | None = None,
+    ) -> None:
         family, _, _, _, address = socket.getaddrinfo(
             spec.http_host, spec.http_port, type=socket.SOCK_STREAM
         )[0]
@@ -63,7 +72,7 @@ class RouterServer:
         control, self.endpoint = Network(spec.keys, ports=spec.ports).listen(spec.host)
         self._loop = uvloop.new_event_loop()
         fingerprint = joint_fingerprint(spec.model, spec.adapters)
-        self._service = RouterService(control, spec.router, fingerprint, runtime, self._loop)
+        self._service = RouterService(control, spec.router, fingerprint, runtime, self._loop, fleet)
         vocabulary = vocabulary or llama_vocabulary.Vocabulary(spec.model.path)
         model = Model(
             vocabulary,
@@ -94,6 +103,15 @@ class RouterServer:
     def forget(self, worker_id: str) -> None:
         self._call_soon(lambda: self._service.forget(worker_id))
 
+    def open_scaling(self, autoscale: AutoscaleSettings, *, after_restart: bool = False) -> None:
+        """The deployment has converged. May be called before `run`."""
+        self._loop.call_soon_threadsafe(
+            partial(self._service.scaler.open, autoscale, after_restart=after_restart)
+        )
+
+    def is_scaling(self) -> bool:
+        return self._call_soon(lambda: self._service.scaler.is_busy)
+
     def refusals(self) -> dict[str, str]:
         return self._service.refusals.copy()
 
@@ -107,11 +125,13 @@ class RouterServer:
             tasks.create_task(self._http.serve([self._listener]))
 
     async def _shut_down(self, grace_s: float) -> None:
-        core = self._service.core
+        core, scaler = self._service.core, self._service.scaler
         core.close()
+        scaler.close()
         await _wait_while(lambda: bool(core.requests), grace_s)
         core.abort_all("the server is shutting down", time.monotonic())
-        await _wait_while(lambda: bool(self._http.server_state.tasks), _FLUSH_S)
+        # A growth must not add a worker after the others have been removed.
+        await _wait_while(lambda: bool(self._http.server_state.tasks) or scaler.is_busy, _FLUSH_S)
 
     def _call_soon(self, function: Callable[[], _T]) -> _T:
         async def call() -> _T:

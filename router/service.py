@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import time
+from dataclasses import asdict, replace
 from typing import Protocol
 
 import zmq
 
-from router.backend import ClusterStatus, Ended, Listener, Outcome
+from router.backend import ClusterStatus, Ended, Listener, Outcome, Scaling
 from router.core import ports
 from router.core.core import TICK_INTERVAL_S, RouterCore
 from router.core.membership import PING_INTERVAL_S
 from router.metrics import Metrics
 from router.monitor.monitor import Monitor
+from router.scaling.fleet import Fleet
+from router.scaling.scaler import Scaler
 from router.settings import RouterSettings
 from workers.request import Record, Scores
 from workers.wire import messages as wire
@@ -21,6 +24,7 @@ from workers.wire.identity import heartbeat_identity, incarnation_of
 from workers.wire.sockets import Socket, is_readable
 
 _log = logging.getLogger("baton.router")
+_request_log = logging.getLogger("baton.requests")
 
 _MESSAGES_PER_TURN = 16
 """Then the loop gets a turn, so that tokens are written out while more arrive."""
@@ -45,6 +49,7 @@ class RouterService:
         model_fingerprint: str,
         runtime: Runtime,
         loop: asyncio.AbstractEventLoop,
+        fleet: Fleet | None = None,
     ) -> None:
         self._loop = loop
         self.refusals: dict[str, str] = {}
@@ -53,6 +58,7 @@ class RouterService:
         self._runtime = runtime
         self._metrics = Metrics(self.core.status)
         self.monitor = Monitor(self.core, time.monotonic)
+        self.scaler = Scaler(self.core, fleet, loop)
         self._listeners: dict[str, Listener] = {}
         self._unreachable: set[bytes] = set()
         self._restart_timers: dict[str, asyncio.TimerHandle] = {}
@@ -66,6 +72,7 @@ class RouterService:
         try:
             while self._failure is None:
                 self.core.tick(time.monotonic())
+                self.scaler.tick(time.monotonic())
                 if self.core.requests:
                     await asyncio.sleep(TICK_INTERVAL_S)
                 else:
@@ -98,24 +105,33 @@ class RouterService:
         return self.core.healthy()
 
     def status(self) -> ClusterStatus:
-        return self.core.status()
+        return replace(self.core.status(), scaling=self.scaler.latest)
 
     def metrics(self) -> bytes:
         return self._metrics.render()
 
     def drain(self, worker_id: str, *, until_restart: bool = False) -> None:
         self.core.members.drain(worker_id, until_restart=until_restart)
-        _log.info("Draining %s", worker_id)
+        _log.info("Draining %s", worker_id, extra=_event("worker_draining", worker=worker_id))
         self.core.tick(time.monotonic())
 
     def undrain(self, worker_id: str) -> None:
         self.core.members.undrain(worker_id)
-        _log.info("%s is back in service", worker_id)
+        _log.info("%s is back in service", worker_id, extra=_event("worker_undrained", worker=worker_id))
+
+    async def scale(
+        self, prefill: int | None, decode: int | None, placement_timeout_s: float | None = None
+    ) -> Scaling:
+        return await self.scaler.scale(prefill, decode, placement_timeout_s)
+
+    def cancel_scaling(self) -> Scaling:
+        return self.scaler.cancel()
 
     def take_down(self) -> None:
         self.core.close()
+        self.scaler.close()
         if self._taking_down is None:
-            _log.info("Taking the cluster down")
+            _log.info("Taking the cluster down", extra=_event("taking_down"))
             self._taking_down = self._loop.run_in_executor(None, self._runtime.take_down)
 
     # Port
@@ -144,8 +160,12 @@ class RouterService:
     def conclude(self, ended: Ended, prompt_tokens: int) -> None:
         self._metrics.ended(ended, prompt_tokens)
         self.monitor.ended(ended, prompt_tokens)
+        self.scaler.ended(ended, prompt_tokens)
         if ended.outcome is Outcome.FAILED:
-            _log.error("Request %s failed: %s", ended.request_id, ended.reason)
+            event = _event("request_failed", request_id=ended.request_id)
+            _log.error("Request %s failed: %s", ended.request_id, ended.reason, extra=event)
+        if _request_log.isEnabledFor(logging.INFO):
+            _log_request(ended, prompt_tokens)
         self._listeners.pop(ended.request_id).on_end(ended)
 
     def observe(self, observation: ports.Observation) -> None:
@@ -153,21 +173,26 @@ class RouterService:
         self.monitor.observe(observation)
         match observation:
             case ports.WorkerJoined(worker_id):
-                _log.info("%s has joined", worker_id)
+                _log.info("%s has joined", worker_id, extra=_event("worker_joined", worker=worker_id))
                 self.refusals.pop(worker_id, None)
                 if timer := self._restart_timers.pop(worker_id, None):
                     timer.cancel()
             case ports.WorkerRefused(worker_id, reason) if self.refusals.get(worker_id) != reason:
-                _log.error("%s is turned away: %s", worker_id, reason)
+                event = _event("worker_refused", worker=worker_id, reason=reason)
+                _log.error("%s is turned away: %s", worker_id, reason, extra=event)
                 self.refusals[worker_id] = reason
             case ports.WorkerLost(worker_id, reason, requests):
-                _log.warning("%s is lost, with %d requests to resume: %s", worker_id, requests, reason)
+                event = _event("worker_lost", worker=worker_id, reason=reason, requests=requests)
+                _log.warning(
+                    "%s is lost, with %d requests to resume: %s", worker_id, requests, reason, extra=event
+                )
                 if reason != _DISCONNECTED:
                     self._restart_timers[worker_id] = self._loop.call_later(
                         _SILENT_RESTART_S, self._restart_if_frozen, worker_id
                     )
             case ports.HandOffAbandoned(request_id, reason):
-                _log.info("Recomputing request %s: %s", request_id, reason)
+                event = _event("handoff_abandoned", request_id=request_id, reason=reason)
+                _log.info("Recomputing request %s: %s", request_id, reason, extra=event)
 
     def _restart_if_frozen(self, worker_id: str) -> None:
         """One that has died meanwhile is left alone: its successor may be loading the model."""
@@ -213,3 +238,22 @@ class RouterService:
         if worker and isinstance(message, wire.Report) and message.step:
             self._metrics.step(worker.id, message.step)
             self.monitor.step(worker.id, message.step)
+            self.scaler.step(worker.id, message.step)
+
+
+def _event(name: str, **fields: object) -> dict[str, object]:
+    """The `extra` of a log record."""
+    return {"fields": {"event": name, **fields}}
+
+
+def _log_request(ended: Ended, prompt_tokens: int) -> None:
+    event = _event(
+        "request_ended",
+        request_id=ended.request_id,
+        outcome=ended.outcome,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=ended.cached_tokens,
+        completion_tokens=ended.output_tokens,
+        baton=asdict(ended.served),
+    )
+    _request_log.info("Request %s ended: %s", ended.request_id, ended.outcome, extra=event)

@@ -24,31 +24,59 @@ class StatusLines:
         """The figures are the plan's: those from when the step was scheduled."""
         prompt_lengths = [work.length for work in plan.work if not work.is_decode]
         if prompt_lengths:
+            new_tokens, cached_tokens = sum(prompt_lengths), sum(hit for _, hit in plan.first_chunks)
+            tokens_per_s = _ratio(new_tokens, step_s)
             _log.info(
                 "Prefill batch, #new-seq: %d, #new-token: %d, #cached-token: %d, %s"
                 "#running-req: %d, #queue-req: %d, input throughput (token/s): %.2f",
                 len(prompt_lengths),
-                sum(prompt_lengths),
-                sum(hit for _, hit in plan.first_chunks),
+                new_tokens,
+                cached_tokens,
                 self._usage(plan),
                 plan.streams,
                 plan.waiting,
-                _ratio(sum(prompt_lengths), step_s),
+                tokens_per_s,
+                extra={
+                    "fields": self._fields("prefill_batch", plan, tokens_per_s)
+                    | {
+                        "prompts": len(prompt_lengths),
+                        "new_tokens": new_tokens,
+                        "cached_tokens": cached_tokens,
+                    }
+                },
             )
         if decoded := len(plan.work) - len(prompt_lengths):
             self._steps += 1
             self._generated += decoded + accepted_drafts
             if self._steps >= self._interval_steps:
+                tokens_per_s = _ratio(self._generated, now - self._last_line_s)
                 _log.info(
                     "Decode batch, #running-req: %d, #token: %d, %s"
                     "gen throughput (token/s): %.2f, #queue-req: %d",
                     plan.streams,
                     plan.used_cells,
                     self._usage(plan),
-                    _ratio(self._generated, now - self._last_line_s),
+                    tokens_per_s,
                     plan.waiting,
+                    extra={"fields": self._fields("decode_batch", plan, tokens_per_s)},
                 )
                 self._last_line_s, self._steps, self._generated = now, 0, 0
+
+    def _fields(self, event: str, plan: Plan, tokens_per_s: float) -> dict[str, object]:
+        layout = self._layout
+        fields: dict[str, object] = {
+            "event": event,
+            "running": plan.streams,
+            "waiting": plan.waiting,
+            "kv_used": plan.used_cells,
+            "kv_total": layout.cells,
+            "tokens_per_s": round(tokens_per_s, 2),
+        }
+        if layout.window_tokens:
+            fields |= {"window_used": plan.used_window_cells, "window_total": layout.window_cells}
+        if layout.state_bytes:
+            fields |= {"states_used": plan.seated, "states_total": layout.sequence_ids}
+        return fields
 
     def _usage(self, plan: Plan) -> str:
         layout = self._layout

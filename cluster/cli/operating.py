@@ -141,3 +141,6 @@ def _print_table(body: dict[str, Any]) -> None:
     console = Console(width=1000, markup=False, highlight=False)
     console.print(table)
     console.print(f"\nQueued: {body['queued']}" + (" (overloaded)" if body["overloaded"] else ""))
+    if scaling := body.get("scaling"):
+        size = f"{scaling['prefill']} prefill and {scaling['decode']} decode"
+        console.print(f"Scaling to {size}, by the {scaling['by']}: {scaling['state']}. {scaling['detail']}")

@@ -4,11 +4,13 @@ import logging
 import os
 import signal
 import time
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
 from cluster.cli import options
+from cluster.cli.output import output_in, print_ready
 from cluster.cli.signals import stop_on_signals
 from cluster.cli.temporary import Setup, cluster_for_one_job
 from cluster.logs import configure_logging
@@ -38,13 +40,17 @@ def serve(
 ) -> None:
     """Serve a model until stopped. SIGTERM lets running requests finish; Ctrl-C does not."""
     started = time.monotonic()
-    with stop_on_signals(terminated_exit_code=128 + signal.SIGTERM if detach else 0) as signals:
+    with (
+        stop_on_signals(terminated_exit_code=128 + signal.SIGTERM if detach else 0) as signals,
+        ExitStack() as stack,
+    ):
         configure_logging("baton", logging.INFO)
 
         from cluster.settings.loading import load_settings
 
         flags = {"model": model, "prefill": prefill, "decode": decode, "host": host, "port": port}
         settings = load_settings(config, overrides or [], flags)
+        stack.enter_context(output_in(settings.log_format))
         target = choose_target(address, name, detach=detach)
         _warn_of_client_keys(settings)
 
@@ -54,8 +60,7 @@ def serve(
             try:
                 signals.check()
                 served = settings.served_model_name or cluster.deployment.model_name
-                elapsed_s = time.monotonic() - started
-                print(f"Baton is ready at {cluster.url} ({served}, started in {elapsed_s:.1f} s)", flush=True)
+                print_ready(settings.log_format, cluster.url, served, time.monotonic() - started)
                 if not detach:
                     cluster.wait()
             except KeyboardInterrupt:

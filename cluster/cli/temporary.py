@@ -61,6 +61,7 @@ def temporary_cluster(setup: Setup) -> Iterator[tuple["RunningCluster", str | No
     private = ["host=127.0.0.1", "port=0", *(setup.overrides or [])]
     flags = {"model": setup.model, "prefill": setup.prefill, "decode": setup.decode}
     settings = load_settings(setup.config, private, flags)
+    configure_logging("baton", logging.WARNING, settings.log_format)
     print(f"Starting a temporary cluster for {settings.model} ...", file=sys.stderr)
 
     from cluster.serving import start_cluster

@@ -30,6 +30,7 @@ from workers.model import ModelError, Weights
 from workers.wire.sockets import PortsTakenError
 
 if TYPE_CHECKING:
+    from cluster.runtime.fleet import RayFleet
     from router.server import RouterServer
 
 _RELOAD_PAUSE_S = 2
@@ -48,15 +49,18 @@ class _Actor(ABC, Generic[_Launch]):
         self._loop: Callable[[], None] | None = None
         if launch.common.log_pipe:
             send_stderr_to(launch.common.log_pipe)
-        configure_logging(name, launch.common.log_level)
+        configure_logging(name, launch.common.log_level, launch.common.log_format)
         # Ray's handler would count SIGTERM as a planned exit, which it does not restart.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         context = ray.get_runtime_context()
         # The property calls a deprecated one of Ray's own.
         with warnings.catch_warnings(action="ignore"):
-            restarted = context.was_current_actor_reconstructed
-        if restarted:
-            logger.warning("Restarted as process %d on %s.", os.getpid(), own_address())
+            self._is_restarted: bool = context.was_current_actor_reconstructed
+        if self._is_restarted:
+            fields = {"event": "restarted", "pid": os.getpid(), "node": own_address()}
+            logger.warning(
+                "Restarted as process %d on %s.", os.getpid(), own_address(), extra={"fields": fields}
+            )
             # Until this constructor returns, Ray may fail a call as made to an unavailable actor.
             context.current_actor.run.options(max_task_retries=-1).remote()
 
@@ -131,8 +135,10 @@ class RouterActor(_Actor[RouterLaunch]):
     THREADS = 8
 
     _server: "RouterServer | None" = None
+    _fleet: "RayFleet"
 
     def _prepare(self) -> Callable[[], None]:
+        from cluster.runtime.fleet import RayFleet
         from router.server import RouterServer, RouterSpec
 
         launch, common = self._launch, self._launch.common
@@ -152,10 +158,14 @@ class RouterActor(_Actor[RouterLaunch]):
             host=common.network.address_on(own_address()),
             ports=common.network.port_range,
         )
+        self._fleet = RayFleet(launch)
         try:
-            self._server = RouterServer(spec, self)
+            self._server = RouterServer(spec, self, fleet=self._fleet)
         except OSError as error:
             raise BatonError(explain_bind_error(spec.http_host, spec.http_port, error)) from None
+        if self._is_restarted:
+            recorded = registry.recall(ROUTER)
+            self.adopt(recorded if isinstance(recorded, RouterLaunch) else launch, after_restart=True)
         return self._server.run
 
     # For the workers
@@ -177,6 +187,17 @@ class RouterActor(_Actor[RouterLaunch]):
         if not self._server:
             return {}, {}
         return {worker.id: worker.state for worker in self._server.status().workers}, self._server.refusals()
+
+    def adopt(self, launch: RouterLaunch, after_restart: bool = False) -> bool:
+        """The deployment has converged on this launch's blueprint, and may be scaled by it."""
+        if self._server and launch.blueprint:
+            self._fleet.launch = launch
+            autoscale = launch.blueprint.settings.with_bounds().autoscale
+            self._server.open_scaling(autoscale, after_restart=after_restart)
+        return True
+
+    def is_scaling(self) -> bool:
+        return self._server is not None and self._server.is_scaling()
 
     def drain(self, worker_id: str) -> bool:
         """Whether another worker can take over."""

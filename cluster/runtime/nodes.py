@@ -13,8 +13,11 @@ from ray._private import state
 
 from cluster.deployment import PlannedWorker
 from cluster.errors import BatonError
+from cluster.launch import ROUTER
 from cluster.placement import Node, Placement, place
 from cluster.runtime import registry
+from router.scaling.size import pool_of
+from workers.settings import WorkerSettings
 
 _RETRY_S = 1.0
 _REMIND_S = 30
@@ -35,11 +38,12 @@ def check_own_node() -> None:
 
 def report_homeless(workers: Mapping[str, PlannedWorker]) -> None:
     """Ray waits in silence for a node to restart a worker on."""
-    running = registry.survey()
     homeless = {
-        name: workers[name] for name, actor in running.items() if name in workers and not actor.node_id
+        name: workers.get(name) or _as_scaling_added(name, actor)
+        for name, actor in registry.survey().items()
+        if name != ROUTER and not actor.node_id
     }
-    for shortfall in place(homeless, _read_nodes({}), {}).shortfalls.values():
+    for shortfall in place(homeless, read_nodes({}), {}).shortfalls.values():
         logger.warning("A worker is waiting for a node. %s", shortfall)
 
 
@@ -55,10 +59,15 @@ def find_nodes(workers: Mapping[str, PlannedWorker], timeout_s: float) -> Mappin
     return placement.nodes
 
 
+def _as_scaling_added(name: str, actor: registry.Running) -> PlannedWorker:
+    demand = {resource: amount for resource, amount in actor.resources.items() if resource != "memory"}
+    return PlannedWorker(pool_of(name), WorkerSettings.model_validate({}), demand)
+
+
 def _place_now(workers: Mapping[str, PlannedWorker]) -> Placement:
     running = registry.survey()
     present = {name: actor.node_id for name, actor in running.items() if actor.node_id}
-    return place(workers, _read_nodes(running), present)
+    return place(workers, read_nodes(running), present)
 
 
 def _ask_for_nodes(workers: Mapping[str, PlannedWorker], before: Placement, timeout_s: float) -> None:
@@ -81,7 +90,7 @@ def _ask_for_nodes(workers: Mapping[str, PlannedWorker], before: Placement, time
     time.sleep(_RETRY_S)
 
 
-def _read_nodes(running: Mapping[str, registry.Running]) -> list[Node]:
+def read_nodes(running: Mapping[str, registry.Running]) -> list[Node]:
     """This process's own node comes last: it has the router already."""
     free = {node_id: Counter(amounts) for node_id, amounts in state.available_resources_per_node().items()}
     for actor in running.values():

@@ -20,9 +20,10 @@ from ray.core.generated import gcs_pb2
 from ray.experimental import internal_kv
 
 from cluster.launch import ROUTER, Launch
+from cluster.runtime import journal
 
 LOCK = "lock"
-"""The name of the actor that a `baton serve` holds while it may change the deployment."""
+"""The name of the actor that a `baton serve` or the router holds while it may change the deployment."""
 
 _GONE_PAUSE_S = 0.05
 
@@ -44,7 +45,7 @@ def survey() -> dict[str, Running]:
             data = state.state._connect_and_get_accessor().get_actor_info(actor._actor_id)
             entry = gcs_pb2.ActorTableData.FromString(data)
             node_id = entry.address.node_id.hex() if entry.state == entry.ALIVE else None
-            found[name] = Running(_recall(name), node_id, dict(entry.required_resources))
+            found[name] = Running(recall(name), node_id, dict(entry.required_resources))
     return found
 
 
@@ -72,8 +73,11 @@ def remove(name: str) -> None:
 
 def remove_all() -> None:
     """The router goes last, because it may be the caller."""
-    for name in sorted(_names(), key=lambda name: name == ROUTER):
-        remove(name)
+    # In rounds, because a router that has not been told to shut down may be adding workers.
+    while names := sorted(_names(), key=lambda name: name == ROUTER):
+        journal.clear()
+        for name in names:
+            remove(name)
 
 
 def _names() -> list[str]:
@@ -85,7 +89,7 @@ def _namespace() -> str:
     return namespace
 
 
-def _recall(name: str) -> Launch | None:
+def recall(name: str) -> Launch | None:
     # Another version's record may not load or may lack fields. Its actor is to be replaced in any case.
     with suppress(Exception):
         launch: Launch = pickle.loads(internal_kv._internal_kv_get(name, namespace=_namespace()))

@@ -2,49 +2,48 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.errors import BatonError, RolledBackError
-from cluster.launch import ROUTER, Launch, RouterLaunch, WorkerLaunch
+from cluster.launch import ROUTER, Launch, WorkerLaunch
 from cluster.rollout import plan_rollout
-from cluster.runtime import registry
-from cluster.runtime.actors import RouterActor, WorkerActor
+from cluster.runtime import journal, lock, registry
+from cluster.runtime.creation import create_actor
 
 _SCHEDULE_TIMEOUT_S = 120
 _JOIN_TIMEOUT_S = 60
 _POLL_S = 0.05
 _CALL_TIMEOUT_S = 5
+_SCALING_POLL_S = 0.5
 
 logger = logging.getLogger("baton.cluster")
 
 
-class _Lock:
-    """Only its name matters."""
-
-
 @contextmanager
 def exclusively(name: str) -> Iterator[None]:
-    """Keep other drivers from changing this deployment. Ray lets go for a driver that is killed."""
-    lock_class: Any = ray.remote(_Lock)
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    try:
-        lock = lock_class.options(name=registry.LOCK, num_cpus=0, scheduling_strategy=here).remote()
-    except ValueError:
+    """Keep other drivers, and a detached router's scaling, from changing this deployment."""
+    held = lock.take()
+    if held is None and _ask_router("is_scaling"):
+        logger.info("Waiting for a scaling to end. `baton scale --cancel` ends a growth.")
+        while (held := lock.take(_SCALING_POLL_S)) is None and _ask_router("is_scaling"):
+            pass
+    # Once more, because a scaling may have ended just before the question.
+    if held is None and (held := lock.take()) is None:
         raise BatonError(
             f"The deployment {name!r} is held by another `baton serve`, which is deploying it or was "
             "started without --detach. Let that one finish or stop it, or choose another --name."
-        ) from None
+        )
     try:
         yield
     finally:
-        del lock
+        del held
 
 
 def shut_down_router() -> None:
@@ -58,7 +57,17 @@ def shut_down_router() -> None:
 class Supervisor:
     """Unless they are detached, the actors live as long as this object does."""
 
-    def __init__(self, grace_s: float, *, detached: bool) -> None:
+    def __init__(
+        self,
+        grace_s: float,
+        *,
+        detached: bool,
+        create: Callable[[str, Launch], Any] | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check` is called while actors start, and may raise to give up on them."""
+        self._create = create or partial(create_actor, detached=detached)
+        self._check = check
         self._grace_s = grace_s
         self._detached = detached
         self._actors: dict[str, Any] = {}
@@ -66,6 +75,7 @@ class Supervisor:
     def converge(self, wanted: Mapping[str, Launch]) -> None:
         """Returns once every worker has joined the router. On failure, what ran before is brought back."""
         before = registry.survey()
+        journal.clear()
         try:
             self._roll_out(wanted)
         except BatonError as error:
@@ -79,6 +89,21 @@ class Supervisor:
             raise
         # Those that were left alone have a new router to find, or are loading after a restart of their own.
         self._wait_for_workers(wanted.keys() - {ROUTER})
+        self._hand_over(wanted[ROUTER])
+
+    def add(self, launches: Mapping[str, WorkerLaunch]) -> None:
+        """Returns once they have joined the router. On failure they are the caller's to retire."""
+        self._start(launches)
+
+    def retire(self, worker_ids: Collection[str]) -> None:
+        self._retire(worker_ids, keep_listed=())
+
+    def _hand_over(self, launch: Launch) -> None:
+        """From now on the router may scale. One that restarts reads the record, or its own launch."""
+        if self._detached:
+            registry.remember(ROUTER, launch)
+        if not _ask_router("adopt", launch, timeout_s=_JOIN_TIMEOUT_S):
+            logger.warning("The router did not answer, and may refuse to scale until it is deployed again.")
 
     def _roll_back(self, before: Mapping[str, registry.Running], cause: BatonError) -> BatonError:
         launches = {
@@ -94,6 +119,7 @@ class Supervisor:
         try:
             self._roll_out(launches)
             self._wait_for_workers(launches.keys() - {ROUTER})
+            self._hand_over(launches[ROUTER])
         except BatonError as error:
             return BatonError(f"{cause}\nGoing back to the earlier settings failed too: {error}")
         return RolledBackError(f"{cause}\nThe deployment serves with its earlier settings.")
@@ -137,12 +163,17 @@ class Supervisor:
 
     def _start(self, launches: Mapping[str, Launch]) -> None:
         """Load them side by side."""
-        actors = {name: self._create(name, launch) for name, launch in launches.items()}
-        self._actors |= actors
-        _wait_for_processes(actors)
+        actors = {}
+        for name, launch in launches.items():
+            self._check()
+            actors[name] = self._actors[name] = self._create(name, launch)
+        _wait_for_processes(actors, self._check)
         loading = {actor.load.remote(): name for name, actor in actors.items()}
         while loading:
-            (done,), _ = ray.wait(list(loading))
+            self._check()
+            if not (finished := ray.wait(list(loading), timeout=_POLL_S)[0]):
+                continue
+            (done,) = finished
             name = loading.pop(done)
             try:
                 failure = ray.get(done)
@@ -158,20 +189,10 @@ class Supervisor:
             for name, launch in launches.items():
                 registry.remember(name, launch)
 
-    def _create(self, name: str, launch: Launch) -> Any:
-        actor_class: Any = (
-            ray.remote(RouterActor) if isinstance(launch, RouterLaunch) else ray.remote(WorkerActor)
-        )
-        options = _worker_options(launch) if isinstance(launch, WorkerLaunch) else _router_options(launch)
-        lifetime = "detached" if self._detached else None
-        # They claim no CPUs from Ray: the launches have shared the cores out already.
-        return actor_class.options(
-            name=name, num_cpus=0, max_restarts=-1, lifetime=lifetime, **options
-        ).remote(name, launch)
-
     def _wait_for_workers(self, worker_ids: set[str]) -> None:
         deadline_s = time.monotonic() + _JOIN_TIMEOUT_S
         while worker_ids:
+            self._check()
             states, refusals = _roll_call()
             if not (missing := worker_ids - _joined(states)):
                 return
@@ -185,32 +206,12 @@ class Supervisor:
             time.sleep(_POLL_S)
 
 
-def _router_options(launch: RouterLaunch) -> dict[str, Any]:
-    # By address and not by id, so that it comes back when its node does.
-    return {
-        "max_concurrency": RouterActor.THREADS,
-        "resources": {f"node:{launch.common.router_address}": 0.001},
-    }
-
-
-def _worker_options(launch: WorkerLaunch) -> dict[str, Any]:
-    resources = dict(launch.plan.demand)
-    return {
-        "num_gpus": resources.pop("GPU", 0),
-        "resources": resources,
-        # An actor that asks for nothing at all goes to a random node, whatever its soft affinity says.
-        "memory": 1,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(
-            launch.node_id, soft=True, _spill_on_unavailable=True
-        ),
-    }
-
-
-def _wait_for_processes(actors: Mapping[str, Any]) -> None:
+def _wait_for_processes(actors: Mapping[str, Any], check: Callable[[], None]) -> None:
     calls = {actor.__ray_ready__.remote(): name for name, actor in actors.items()}
-    _, pending = (
-        ray.wait(list(calls), num_returns=len(calls), timeout=_SCHEDULE_TIMEOUT_S) if calls else ([], [])
-    )
+    pending, deadline_s = list(calls), time.monotonic() + _SCHEDULE_TIMEOUT_S
+    while pending and time.monotonic() < deadline_s:
+        check()
+        _, pending = ray.wait(pending, num_returns=len(pending), timeout=_POLL_S)
     if pending:
         raise BatonError(
             f"Ray started no process for {', '.join(calls[call] for call in pending)} within "

@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from typing import Annotated, Self, get_origin
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from cluster.errors import SettingsError
+from cluster.logs import LogFormat
 from cluster.models import DEFAULT_MODEL
 from cluster.network import NetworkSettings
 from router.gateway.settings import GatewaySettings
+from router.scaling.settings import AutoscaleSettings
+from router.scaling.size import Size
 from router.settings import Disaggregate, RouterSettings
 from workers.settings import EngineSettings, Role, WorkerSettings
 
@@ -19,6 +23,7 @@ _RAY_RESOURCES = {
     "memory": "kv_tokens",
     "object_store_memory": "kv_tokens",
 }
+_BOUNDS = ("min_workers", "max_workers")
 
 
 def _is_an_amount(amount: float) -> float:
@@ -97,13 +102,18 @@ class Settings(BaseSettings):
     shutdown_grace_s: float = Field(25, ge=0)
     """How long running requests may go on after SIGTERM or `baton down`."""
     placement_timeout_s: float = Field(30, ge=0)
-    """How long `--address` waits for nodes that have the workers' resources."""
+    """How long `--address`, and scaling there, wait for nodes that have the workers' resources."""
+    keep_scale: bool = False
+    """`--detach` leaves a scaled role at its size, unless its `replicas` differ from the last deployed."""
+    log_format: LogFormat = LogFormat.TEXT
+    """`json` writes one object to a line, and adds one for each request that ends."""
     prefill: PoolSettings = PoolSettings.model_validate({})
     decode: PoolSettings = PoolSettings.model_validate({})
     router: RouterSettings = RouterSettings.model_validate({})
     engine: EngineSettings = EngineSettings.model_validate({})
     gateway: GatewaySettings = GatewaySettings.model_validate({})
     network: NetworkSettings = NetworkSettings.model_validate({})
+    autoscale: AutoscaleSettings = AutoscaleSettings.model_validate({})
 
     @classmethod
     def settings_customise_sources(
@@ -136,6 +146,41 @@ class Settings(BaseSettings):
                     f"engine.deterministic holds only on CPUs, but {role}.gpu_layers is {pool.gpu_layers}"
                 )
         return self
+
+    @model_validator(mode="after")
+    def _is_within_the_autoscalers_bounds(self) -> Self:
+        total, least, most = self.replicas.total, self.autoscale.min_workers, self.autoscale.max_workers
+        asked = f"prefill.replicas and decode.replicas add up to {total}"
+        if least and total < least:
+            raise ValueError(f"{asked}, but autoscale.min_workers is {least}")
+        if most and total > most:
+            raise ValueError(f"{asked}, but autoscale.max_workers is {most}")
+        return self
+
+    @property
+    def replicas(self) -> Size:
+        return Size(self.prefill.replicas, self.decode.replicas)
+
+    def with_replicas(self, size: Size) -> Self:
+        """Raises `SettingsError` if the other settings rule that size out."""
+        pools = {
+            role.value: getattr(self, role).model_copy(update={"replicas": size.of(role)}) for role in Role
+        }
+        try:
+            return type(self)(**dict(self) | pools)
+        except ValidationError as error:
+            raise SettingsError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+
+    def with_bounds(self) -> Self:
+        """The autoscaler's bounds default to the replicas."""
+        if not (autoscale := self.autoscale).enabled:
+            return self
+        bounds = {name: getattr(autoscale, name) or self.replicas.total for name in _BOUNDS}
+        return self.model_copy(update={"autoscale": autoscale.model_copy(update=bounds)})
+
+    def with_context(self, context_tokens: int) -> Self:
+        engine = self.engine.model_copy(update={"context_tokens": context_tokens})
+        return self.model_copy(update={"engine": engine})
 
     @property
     def pools(self) -> dict[Role, PoolSettings]:

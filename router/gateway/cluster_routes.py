@@ -6,9 +6,10 @@ from functools import partial
 from fastapi import APIRouter, Depends, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from router.backend import Backend, ClusterStatus, DrainError, UnknownWorkerError, WorkerStatus
+from router.backend import Backend, ClusterStatus, DrainError, Scalable, UnknownWorkerError, WorkerStatus
 from router.gateway.access import Access
 from router.gateway.errors import ApiError, unavailable
+from router.gateway.scale_routes import scale_routes
 
 
 def cluster_routes(backend: Backend, access: Access) -> APIRouter:
@@ -59,4 +60,6 @@ def cluster_routes(backend: Backend, access: Access) -> APIRouter:
         backend.take_down()
         return {"status": "stopping"}
 
+    if isinstance(backend, Scalable):
+        routes.include_router(scale_routes(backend), dependencies=[Depends(access.admin)])
     return routes

@@ -2,8 +2,11 @@
 
 Runs the command until it succeeds, and again when the file changes or the gateway is gone, as it is after
 Ray's head restarts. It does not run it otherwise, because applying hashes the whole model.
+
+What `baton scale` or the autoscaler has made of a role stays, until the file gives it other `replicas`.
 """
 
+import os
 import signal
 import subprocess
 import sys
@@ -66,6 +69,7 @@ def wait_for_drift(applied: bytes, settings: Path, port: int) -> str:
 def main(settings: Path, port: int, command: list[str]) -> None:
     # Unwinding through `subprocess.run` also ends the command, which must not race the head's shutdown.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    os.environ.setdefault("BATON_KEEP_SCALE", "true")
     while True:
         log(wait_for_drift(apply(command, settings), settings, port))
 

@@ -1,0 +1,48 @@
+"""The named actor whose owner alone may change a deployment. Ray lets go for an owner that is killed."""
+
+import time
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.launch import Launch
+from cluster.runtime import registry
+from cluster.runtime.creation import create_actor
+
+_POLL_S = 0.05
+
+
+class _Lock:
+    def __init__(self) -> None:
+        self._actors: dict[str, Any] = {}
+
+    def create(self, name: str, launch: Launch) -> Any:
+        self._actors[name] = create_actor(name, launch, detached=False)
+        return self._actors[name]
+
+
+def take(patience_s: float = 0) -> Any:
+    """None if another has it. It is held while the result is."""
+    lock_class: Any = ray.remote(_Lock)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    deadline_s = time.monotonic() + patience_s
+    while True:
+        try:
+            return lock_class.options(name=registry.LOCK, num_cpus=0, scheduling_strategy=here).remote()
+        except ValueError:
+            if time.monotonic() >= deadline_s:
+                return None
+        time.sleep(_POLL_S)
+
+
+def release(lock: Any) -> None:
+    """Returns once another can take it."""
+    while (present := registry.find(registry.LOCK)) and present == lock:
+        ray.kill(lock)
+        time.sleep(_POLL_S)
+
+
+def create_for_holder(name: str, launch: Launch) -> Any:
+    """An actor that ends with the attached `baton serve`, which holds the lock, and not with its caller."""
+    return ray.get(ray.get_actor(registry.LOCK).create.remote(name, launch))
