@@ -1,0 +1,128 @@
+"""Each alert fires when it should and only then, in `promtool test rules`.
+
+A case changes some series of one deployment. A healthy one shares its job, and must stay quiet.
+"""
+
+import pytest
+import yaml
+
+from tests.monitoring import RULES, RULES_PATH
+from tests.operations.prometheus import promtool
+
+DECODE = 'role="decode",worker="decode-0"'
+LOST = 'role="decode",worker="decode-1"'
+READY = ("baton_workers", 'role="decode",state="ready"')
+CONNECTED = ("baton_worker_connected", DECODE)
+KV_USED = ("baton_kv_used_tokens", DECODE)
+RESTARTS = ("baton_worker_restarts_total", 'worker="decode-0"')
+QUEUED, OVERLOADED, UP = ("baton_requests_queued", ""), ("baton_overloaded", ""), ("up", "")
+HANDOFF_FAILURES = ("baton_handoff_failures_total", "")
+LOOP_CPU = ("baton_router_loop_cpu_seconds_total", "")
+FIRST_TOKENS, GAPS = "baton_time_to_first_token_seconds_bucket", "baton_inter_token_latency_seconds_bucket"
+
+
+def level(value):
+    return f"{value}+0x30"
+
+
+def rising(per_minute):
+    return f"0+{per_minute}x30"
+
+
+def requests(outcome):
+    return "baton_requests_total", f'outcome="{outcome}"'
+
+
+HEALTHY = {
+    UP: level(1),
+    OVERLOADED: level(0),
+    QUEUED: level(0),
+    READY: level(1),
+    CONNECTED: level(1),
+    ("baton_worker_ready", DECODE): level(1),
+    KV_USED: level(50),
+    ("baton_kv_total_tokens", DECODE): level(100),
+    RESTARTS: level(0),
+    requests("stop"): rising(100),
+    HANDOFF_FAILURES: level(0),
+    ("baton_handoff_time_seconds_count", ""): rising(100),
+    LOOP_CPU: rising(6),
+    **{(FIRST_TOKENS, f'le="{bound}"'): rising(100) for bound in ("10.0", "20.0", "+Inf")},
+    **{(GAPS, f'le="{bound}"'): rising(1000) for bound in ("0.5", "1.0", "+Inf")},
+}
+ENDED = dict.fromkeys(HEALTHY, "0+0x20 stale")
+FULL = {KV_USED: level(95), QUEUED: level(3)}
+LOST_WORKER = {("baton_worker_ready", LOST): level(0), ("baton_kv_total_tokens", LOST): level(100)}
+
+FIRING = {
+    "BatonRouterDown": ENDED | {UP: "1+0x20 0+0x9"},
+    "BatonNoWorkerReady": {READY: level(0)},
+    "BatonWorkerDown": {CONNECTED: level(0)},
+    "BatonWorkerCrashLooping": {RESTARTS: "0+0x20 1 2 3+0x7"},
+    "BatonRequestsFailing": {requests("failed"): rising(3), requests("unavailable"): rising(3)},
+    "BatonHandOffsFailing": {HANDOFF_FAILURES: rising(12)},
+    "BatonQueueFull": {requests("queue_full"): rising(6)},
+    "BatonKVFull": FULL | LOST_WORKER,
+    "BatonRouterSaturated": {LOOP_CPU: rising(50)},
+    "BatonSlowFirstTokens": {(FIRST_TOKENS, 'le="10.0"'): rising(94)},
+    "BatonSlowStreams": {(GAPS, 'le="0.5"'): rising(988)},
+}
+QUIET = {
+    "one failed scrape": {UP: "1+0x29 0"},
+    "a dead target that is not Baton": dict.fromkeys(HEALTHY, "_") | {UP: level(0)},
+    "a router that is replaced": ENDED,
+    "a minute without workers": {READY: "1+0x28 0 0"},
+    "a worker that loads its model": {CONNECTED: "1+0x26 0+0x3"},
+    "a drained worker": {("baton_worker_ready", DECODE): level(0)},
+    "two restarts": {RESTARTS: "0+0x20 1 2+0x8"},
+    "a few errors": {requests("failed"): rising(4), requests("queue_full"): rising(4)},
+    "clients that leave": {requests("cancelled"): rising(100)},
+    "no traffic": {key: level(0) for key, values in HEALTHY.items() if values in (rising(100), rising(1000))},
+    "a few failed hand-offs": {HANDOFF_FAILURES: rising(10)},
+    "a full pool that keeps up": {KV_USED: level(95)},
+    "a queue that is not for cells": {QUEUED: level(3)},
+    "a busy router": {LOOP_CPU: rising(45)},
+    "a few slow first tokens": {(FIRST_TOKENS, 'le="10.0"'): rising(96)},
+    "a few long gaps": {(GAPS, 'le="0.5"'): rising(992)},
+}
+
+
+@pytest.fixture
+def verdict(tmp_path):
+    def run(changes, expected, job="baton"):
+        """What promtool makes of the claim that just the `expected` label sets fire after half an hour."""
+        targets = {
+            f'job="{job}",instance="changed"': HEALTHY | changes,
+            'job="baton",instance="other"': HEALTHY,
+        }
+        inputs = [
+            {"series": f"{name}{{{target},{labels}}}", "values": values}
+            for target, series in targets.items()
+            for (name, labels), values in series.items()
+        ]
+        check = {
+            "expr": 'group by (alertname, job, instance) (ALERTS{alertstate="firing"})',
+            "eval_time": "30m",
+            "exp_samples": [{"labels": f"{{{labels}}}", "value": 1} for labels in expected],
+        }
+        case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+        path = tmp_path / "case.yaml"
+        path.write_text(yaml.safe_dump({"rule_files": [str(RULES_PATH)], "tests": [case]}))
+        code, output = promtool("test", "rules", path)
+        return output if code else "holds"
+
+    return run
+
+
+@pytest.mark.parametrize("alert", sorted(RULES.keys() - {"BatonRouterGone"}))
+def test_an_alert_fires_alone_and_for_its_own_deployment(verdict, alert):
+    assert verdict(FIRING[alert], [f'alertname="{alert}",job="baton",instance="changed"']) == "holds"
+
+
+def test_a_job_that_loses_its_only_target_is_gone(verdict):
+    assert verdict(ENDED, ['alertname="BatonRouterGone",job="lone"'], job="lone") == "holds"
+
+
+@pytest.mark.parametrize("situation", QUIET)
+def test_nothing_fires(verdict, situation):
+    assert verdict(QUIET[situation], []) == "holds"
