@@ -60,6 +60,15 @@ ingress:
 serviceMonitor:
   enabled: false
 
+# files/alerts.yaml for the Prometheus Operator, narrowed to this release. Needs serviceMonitor. Also takes labels.
+prometheusRule:
+  enabled: false
+
+# files/dashboard.json as a ConfigMap for Grafana's sidecar. It shows every release, so one copy is enough.
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may reach the gateway, Prometheus among them. Default: all.

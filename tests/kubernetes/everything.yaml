@@ -60,6 +60,12 @@ serviceMonitor:
   enabled: true
   interval: 15s
   labels: {release: prometheus}
+prometheusRule:
+  enabled: true
+  labels: {release: prometheus}
+grafanaDashboard:
+  enabled: true
+  labels: {team: search}
 networkPolicy:
   gatewayFrom: [{namespaceSelector: {matchLabels: {team: search}}}]
 disruptionBudget: {head: true}

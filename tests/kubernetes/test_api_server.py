@@ -22,10 +22,12 @@ def server(tmp_path_factory):
         for crd in (
             Path(crds, "ray.io_rayclusters.yaml"),
             Path(__file__).with_name("servicemonitor-crd.yaml"),
+            Path(__file__).with_name("prometheusrule-crd.yaml"),
         ):
             server.run("kubectl", "create", "-f", crd)
         server.wait_for("/apis/ray.io/v1/rayclusters")
         server.wait_for("/apis/monitoring.coreos.com/v1/servicemonitors")
+        server.wait_for("/apis/monitoring.coreos.com/v1/prometheusrules")
         level = {"pod-security.kubernetes.io/enforce": "restricted"}
         server.create(
             [

@@ -35,6 +35,7 @@ SET_BY_THE_CHART = {
     "host",
     "port",
     "shutdown_grace_s",
+    "keep_scale",
     *(f"gateway.{key}" for key in ("api_keys", "admin_key", "allow_keyless_remote")),
     *(f"{role}.{key}" for role in ("prefill", "decode") for key in ("replicas", "resources", "num_gpus")),
 }
@@ -94,6 +95,7 @@ def test_lint(values):
         ({"hubToken": {"name": "hub"}}, "key"),
         ({"terminationGracePeriodSeconds": 10}, "/terminationGracePeriodSeconds"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
+        ({"prometheusRule": {"enabled": True}}, "serviceMonitor.enabled"),
         ({"prefill": {"replicas": 0}, "decode": {"replicas": 0}}, "cannot both be 0"),
         ({"modelCache": {"claim": {"volumeName": "a"}, "volume": {"emptyDir": {}}}}, "not both"),
     ],
@@ -249,6 +251,20 @@ def test_the_ingress_and_the_monitor_find_the_service(everything):
     assert path["path"] == "/v1"
     assert selects(monitor["selector"], service["metadata"]["labels"])
     assert monitor["endpoints"][0]["port"] == port
+
+
+def test_the_rules_are_the_files_narrowed_to_the_release(everything):
+    objects = render(everything, release="chat")
+    rule, service = the(objects, "PrometheusRule"), the(objects, "Service")["metadata"]["name"]
+    text = (CHART / "files" / "alerts.yaml").read_text()
+    assert rule["spec"] == yaml.safe_load(text.replace('job!=""', f'namespace="default", job="{service}"'))
+    assert rule["metadata"]["labels"]["release"] == "prometheus"
+
+
+def test_the_sidecar_finds_the_dashboard_unchanged():
+    config_maps = of_kind(render({"grafanaDashboard": {"enabled": True}}), "ConfigMap")
+    (found,) = (one for one in config_maps if one["metadata"]["labels"].get("grafana_dashboard") == "1")
+    assert found["data"] == {"default-baton-dashboard.json": (CHART / "files" / "dashboard.json").read_text()}
 
 
 def test_members_reach_every_port_and_others_only_the_gateway(objects, values, tmp_path):

@@ -26,6 +26,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
+{{/* Takes the context and the labels by which an operator or a sidecar finds the object. */}}
+{{- define "baton.labelsWith" -}}
+{{ toYaml (mergeOverwrite (include "baton.labels" (first .) | fromYaml) (last . | default dict)) }}
+{{- end }}
+
 {{/* `settings`, with the keys that follow from other values. The schema keeps users from setting those. */}}
 {{- define "baton.settings" -}}
 {{- $settings := deepCopy .Values.settings -}}

@@ -3,9 +3,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
   name: {{ include "baton.name" . }}
-  labels:
-    {{- $ours := include "baton.labels" . | fromYaml }}
-    {{- toYaml (mergeOverwrite $ours (.Values.serviceMonitor.labels | default dict)) | nindent 4 }}
+  labels: {{- include "baton.labelsWith" (list . .Values.serviceMonitor.labels) | nindent 4 }}
 spec:
   selector:
     matchLabels:
