@@ -1,17 +1,26 @@
-"""Decides workers' roles and their number. It does no I/O and reads no clock."""
+"""Decides the workers' roles, and then their number. It does no I/O and reads no clock."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from router.backend import Ended, Outcome
 from router.core.core import RouterCore
 from router.core.forecast import Forecast
-from router.core.routing import Always
-from router.scaling.demand import Arrivals, History, OutputLengths, work_s
+from router.core.routing import Auto
+from router.core.view import WorkerView
+from router.scaling.arrivals import Mix
+from router.scaling.demand import Demand, stream_capacity
+from router.scaling.headcount import Change, Headcount, Sample
 from router.scaling.settings import AutoscaleSettings
+from router.scaling.split import best_split, tolerable_splits
 from workers.settings import Role
 from workers.wire.messages import StepTimed
 
-_INTERVAL_S = 1.0
+_SAMPLE_S = 1.0
+_JOINING_S = 3.0
+"""Roles stay as they are for so long after a new worker has joined, because others may follow."""
+_REVERSAL_S = 10.0
+"""The least time between a change of roles and one in the other direction."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,51 +41,126 @@ class Resize:
 class Autoscaler:
     def __init__(self, settings: AutoscaleSettings, core: RouterCore, now: float) -> None:
         self._settings = settings
-        self._core = core
-        self._lengths = OutputLengths()
-        self._history = History()
-        self._arrivals = Arrivals()
-        self._serial = -1
-        self._decided_s = self._resized_s = now
+        self._members = core.members
+        self._lends = isinstance(core.policy, Auto)
+        self._demand = Demand(settings, core.requests)
+        self._mix = Mix()
+        self._headcount = Headcount(settings, lends=self._lends, now=now)
+        self._ended = self._missed = 0
+        self._sampled_s = now
+        self._known = self._started_with = len(core.members.by_id)
+        self._has_resized = False
+        self._joined_s = now - _JOINING_S
+        self._reassigned_s = dict.fromkeys(Role, now - _REVERSAL_S)
+        self._is_reassigning = False
+        if ready := core.members.ready():
+            self._demand.measure_on(ready)
 
     def ended(self, ended: Ended, prompt_tokens: int) -> None:
-        self._lengths.stops += ended.outcome is Outcome.STOP
+        if not self._demand.notice_end(ended, prompt_tokens):
+            return
+        if ended.outcome in (Outcome.FAILED, Outcome.UNAVAILABLE):
+            return
+        is_missed = (
+            ended.outcome is Outcome.QUEUE_FULL
+            or ended.served.queue_ms + ended.served.prefill_ms
+            > 1000 * self._settings.first_token_s(prompt_tokens)
+            or 1000 * ended.longest_gap_s > self._settings.gap_ms
+        )
+        self._ended += 1
+        self._missed += is_missed
 
     def step(self, worker_id: str, step: StepTimed) -> None:
-        self._lengths.tokens += step.decode_tokens
+        self._demand.lengths.tokens += step.decode_tokens
+        # Here too, since `decide` is not called during a resize, and a request may be shorter than a tick.
+        self._demand.notice_arrivals()
 
     def settled(self, now: float, *, succeeded: bool) -> None:
         """A resize is over, whoever asked for it."""
-        self._resized_s = now if succeeded else now + self._settings.shrink_after_s
+        self._has_resized = True
+        self._sample(self._members.ready(), now)
+        self._headcount.settled(now, succeeded=succeeded)
 
     def decide(self, now: float) -> Reassign | Resize | None:
-        if now - self._decided_s < _INTERVAL_S or not (ready := self._core.members.ready()):
+        self._demand.notice_arrivals()
+        is_due = now - self._sampled_s >= _SAMPLE_S
+        if not (is_due or self._is_reassigning):
             return None
-        settings = self._settings
-        for request in self._core.requests.values():
-            if request.serial > self._serial and not request.rank.offline:
-                self._serial = request.serial
-                output = self._lengths.expected(request.record.sampling.max_tokens)
-                self._arrivals.add(*work_s(request, ready, output, settings.gap_ms / 1000))
-        self._arrivals.seconds, self._decided_s = now - self._decided_s, now
-        self._history.add(self._arrivals)
-        self._arrivals, total = Arrivals(), self._history.total
-        prefill = [w for w in ready if w.is_prefill]
-        decode = [w for w in ready if not w.is_prefill]
-        least = int(isinstance(self._core.policy, Always))
-        if total.requests:
-            excess = total.prefill_share * len(ready) - len(prefill)
-            role, givers = (Role.PREFILL, decode) if excess > 0 else (Role.DECODE, prefill)
-            if abs(excess) > 0.6 + total.share_error * len(ready) and len(givers) > least:
-                giver = min(givers, key=lambda w: Forecast(w).backlog_s())
-                return Reassign(giver.id, role, f"prompts are {total.prefill_share:.0%} of the work")
-        count, quiet_s = len(self._core.members.by_id), now - self._resized_s
-        reason = f"the load needs {total.workers:.1f} workers"
-        if quiet_s > settings.grow_after_s and total.workers > 0.8 * count < 0.8 * (
-            settings.max_workers or 0
-        ):
-            return Resize(Role.PREFILL if total.prefill_share > 0.5 else Role.DECODE, 1, reason)
-        can_shrink = len(ready) > max(settings.min_workers or count, 2 * least)
-        if quiet_s > settings.shrink_after_s and can_shrink and total.workers < 0.5 * (len(ready) - 1):
-            return Resize(Role.PREFILL if len(prefill) > len(decode) else Role.DECODE, -1, reason)
-        return None
+        ready = self._members.ready()
+        if is_due:
+            self._sample(ready, now)
+        reassign = self._reassign(ready, now)
+        self._is_reassigning = reassign is not None
+        if reassign:
+            self._reassigned_s[reassign.role] = now
+            self._headcount.reassigned(now)
+            return reassign
+        return self._resize(ready, now) if ready else None
+
+    def _sample(self, ready: Sequence[WorkerView], now: float) -> None:
+        arrivals = self._demand.take(now - self._sampled_s)
+        self._mix.add(arrivals)
+        self._headcount.add(Sample(arrivals, self._ended, self._missed, len(self._demand.online), len(ready)))
+        self._sampled_s, self._ended, self._missed = now, 0, 0
+        if ready:
+            self._demand.measure_on(ready)
+        if (known := len(self._members.by_id)) > self._known:
+            self._joined_s = now
+            self._headcount.start_over()
+        self._known = known
+        if not self._has_resized:
+            self._started_with = max(self._started_with, known)
+
+    def _reassign(self, ready: Sequence[WorkerView], now: float) -> Reassign | None:
+        if len(ready) < 2 or not self._mix.is_known() or now - self._joined_s < _JOINING_S:
+            return None
+        prefill = [worker for worker in ready if worker.is_prefill]
+        decode = [worker for worker in ready if not worker.is_prefill]
+        splits = tolerable_splits(self._mix.total, len(ready), lends=self._lends)
+        # With either role empty, every worker does both stages.
+        is_colocated = not (prefill and decode)
+        if len(prefill) in splits or (is_colocated and len(decode) in splits):
+            return None
+        if len(prefill) < splits.start:
+            role, former, givers = Role.PREFILL, Role.DECODE, decode
+        else:
+            role, former, givers = Role.DECODE, Role.PREFILL, prefill
+        if now - self._reassigned_s[former] < _REVERSAL_S:
+            return None
+        if role is Role.PREFILL and not self._streams_fit_without_one(decode):
+            return None
+        giver = min(givers, key=lambda worker: Forecast(worker).backlog_s())
+        reason = f"prompts are {self._mix.total.prefill_share:.0%} of the arriving work"
+        return Reassign(giver.id, role, reason)
+
+    def _streams_fit_without_one(self, decode: Sequence[WorkerView]) -> bool:
+        """Streams outlast the load that brought them, and would be crowded onto the remaining workers."""
+        gap_s = self._settings.gap_ms / 1000
+        filled = sum(
+            1 / stream_capacity(worker, stream.request.length, gap_s)
+            for worker in decode
+            for stream in worker.workload().streams
+        )
+        return len(decode) == 1 or filled <= len(decode) - 1
+
+    def _resize(self, ready: Sequence[WorkerView], now: float) -> Resize | None:
+        least = self._settings.min_workers or self._started_with
+        most = self._settings.max_workers or self._started_with
+        if least >= most:
+            return None
+        # Lost and drained workers count against the upper bound, and not towards the lower one.
+        change = self._headcount.growth(most - len(self._members.by_id), now) or self._headcount.shrinkage(
+            len(ready) - least, now
+        )
+        return self._in_one_role(change, ready) if change else None
+
+    def _in_one_role(self, change: Change, ready: Sequence[WorkerView]) -> Resize:
+        """The role that is furthest from its part of the new number. Later changes of role do the rest."""
+        total, prefill = len(ready) + change.workers, sum(worker.is_prefill for worker in ready)
+        share = self._mix.total.prefill_share if self._mix.is_known() else 0.5
+        wanted = best_split(share, total, lends=self._lends) if total > 1 else 0
+        lacking = {Role.PREFILL: wanted - prefill, Role.DECODE: total - wanted - (len(ready) - prefill)}
+        if change.workers > 0:
+            return Resize(max(lacking, key=lacking.__getitem__), change.workers, change.reason)
+        role = min(lacking, key=lacking.__getitem__)
+        return Resize(role, max(change.workers, lacking[role]), change.reason)

@@ -1,23 +1,32 @@
-"""What the arriving online requests ask of each stage, in workers at their measured speed."""
+"""What arriving online requests ask of each stage, at the workers' measured speed.
+
+Arrivals are priced because nothing else tells in time: a decode worker is busy at any load, and a request
+that misses its targets ends long after the cause.
+"""
 
 import math
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
 
+from router.backend import Ended, Outcome
 from router.core.request import Request
 from router.core.view import WorkerView
+from router.scaling.arrivals import Arrivals
+from router.scaling.settings import AutoscaleSettings
 
-_HISTORY_S = 180.0
-_CHANGE_ERRORS = 3.5
-"""Two stretches differ when they are this many standard errors apart. Many pairs are tried, so it is high."""
-_LEAST_REQUESTS = 3
 _STEPS_PER_GAP = 2
 """The gap after a hand-off is up to two steps."""
-_USUAL_OUTPUT_TOKENS = 128
+_HEADROOM = 0.2
+"""Idle time for each second of a prompt whose target lets it wait as long as it takes to compute."""
+_USUAL_OUTPUT_TOKENS = 256
 _REMEMBERED_STOPS = 50
-_REMEMBERED_TOKENS = 20_000
+_REMEMBERED_TOKENS = 50_000
+
+
+def stream_capacity(worker: WorkerView, length: float, gap_s: float) -> float:
+    """How many streams of this length a worker holds within the gap target, its slots and its pool."""
+    costs, profile = worker.load.costs, worker.profile
+    in_time = (gap_s / _STEPS_PER_GAP - costs.base_s) / costs.decode_s(1, round(length))
+    return max(1.0, min(in_time, profile.slots, profile.kv_total / length))
 
 
 class OutputLengths:
@@ -28,118 +37,85 @@ class OutputLengths:
         self.tokens = float(_USUAL_OUTPUT_TOKENS)
 
     def expected(self, max_tokens: int) -> float:
-        chance = max(self.stops / self.tokens, 1e-9)
+        chance = max(self.stops / self.tokens, 1 / _REMEMBERED_TOKENS)
         return -math.expm1(-chance * max_tokens) / chance
 
     def forget_old(self) -> None:
-        excess = min(self.stops / _REMEMBERED_STOPS, math.inf)
-        excess = max(excess, self.tokens / _REMEMBERED_TOKENS, 1.0)
+        excess = max(1.0, self.stops / _REMEMBERED_STOPS, self.tokens / _REMEMBERED_TOKENS)
         self.stops /= excess
         self.tokens /= excess
 
 
-def stream_capacity(worker: WorkerView, length: float, gap_s: float) -> float:
-    """How many streams of this length a worker holds within the gap target, its slots and its pool."""
-    costs, profile = worker.load.costs, worker.profile
-    in_time = (gap_s / _STEPS_PER_GAP - costs.base_s) / costs.decode_s(1, round(length))
-    return max(1.0, min(in_time, profile.slots, profile.kv_total / length))
+class Demand:
+    def __init__(self, settings: AutoscaleSettings, requests: dict[str, Request]) -> None:
+        """`requests` is the core's own table, which is in order of arrival."""
+        self.online: set[str] = set()
+        self.lengths = OutputLengths()
+        self._settings = settings
+        self._requests = requests
+        self._offline: set[str] = set()
+        self._arrivals = Arrivals()
+        self._typical: tuple[WorkerView, WorkerView] | None = None
+        self._serial = -1
+        self.notice_arrivals()
 
+    def notice_arrivals(self) -> None:
+        known = self._serial
+        for request in reversed(self._requests.values()):
+            if request.serial <= known:
+                return
+            self._serial = max(self._serial, request.serial)
+            record = request.record
+            if request.rank.offline:
+                self._offline.add(record.request_id)
+                continue
+            self.online.add(record.request_id)
+            if request.began_s is not None:
+                cached = request.cached_tokens
+            else:
+                cached = request.holder.computed if request.holder else 0
+            sampling = record.sampling
+            output = (
+                sampling.max_tokens if sampling.ignore_eos else self.lengths.expected(sampling.max_tokens)
+            )
+            self._price(len(record.prompt), cached, output)
 
-@dataclass(slots=True)
-class Arrivals:
-    """The requests of a stretch of time. Work is in seconds of one worker."""
+    def notice_end(self, ended: Ended, prompt_tokens: int) -> bool:
+        """Whether it was online. One that came and went unseen is taken to be, unless others are not."""
+        self.lengths.stops += ended.outcome is Outcome.STOP
+        if ended.request_id in self.online:
+            self.online.remove(ended.request_id)
+            return True
+        if self._offline:
+            self._offline.discard(ended.request_id)
+            return False
+        if ended.output_tokens:
+            self._price(prompt_tokens, ended.cached_tokens, ended.output_tokens)
+        return True
 
-    seconds: float = 0.0
-    requests: int = 0
-    prefill_s: float = 0.0
-    decode_s: float = 0.0
-    prefill_squares: float = 0.0
-    decode_squares: float = 0.0
-    products: float = 0.0
+    def measure_on(self, workers: Sequence[WorkerView]) -> None:
+        """A worker's costs are fresh only for what it does, so each stage is priced on one of its own."""
+        prefill = [worker for worker in workers if worker.is_prefill] or list(workers)
+        decode = [worker for worker in workers if not worker.is_prefill] or list(workers)
+        prefill.sort(key=lambda worker: worker.load.costs.tiled_token_s)
+        decode.sort(key=lambda worker: worker.load.costs.decode_token_s)
+        self._typical = prefill[len(prefill) // 2], decode[len(decode) // 2]
 
-    def add(self, prefill_s: float, decode_s: float) -> None:
-        self.requests += 1
-        self.prefill_s += prefill_s
-        self.decode_s += decode_s
-        self.prefill_squares += prefill_s**2
-        self.decode_squares += decode_s**2
-        self.products += prefill_s * decode_s
+    def take(self, seconds: float) -> Arrivals:
+        """Those since the last call."""
+        arrivals, self._arrivals = self._arrivals, Arrivals()
+        arrivals.seconds = seconds
+        self.lengths.forget_old()
+        return arrivals
 
-    def joined(self, other: "Arrivals", sign: int = 1) -> "Arrivals":
-        return Arrivals(
-            self.seconds + sign * other.seconds,
-            self.requests + sign * other.requests,
-            self.prefill_s + sign * other.prefill_s,
-            self.decode_s + sign * other.decode_s,
-            self.prefill_squares + sign * other.prefill_squares,
-            self.decode_squares + sign * other.decode_squares,
-            self.products + sign * other.products,
-        )
-
-    @property
-    def work_s(self) -> float:
-        return self.prefill_s + self.decode_s
-
-    @property
-    def workers(self) -> float:
-        """How many they would keep busy without a pause."""
-        return self.work_s / self.seconds if self.seconds else 0.0
-
-    @property
-    def prefill_share(self) -> float:
-        return self.prefill_s / self.work_s
-
-    @property
-    def share_error(self) -> float:
-        """The standard error of `prefill_share`. A few requests that happen to be alike prove little."""
-        share = self.prefill_share
-        residuals = (
-            (1 - share) ** 2 * self.prefill_squares
-            - 2 * share * (1 - share) * self.products
-            + share**2 * self.decode_squares
-        )
-        return math.sqrt(max(0.0, residuals) / self.work_s**2 + (0.5 / self.requests) ** 2)
-
-
-class History:
-    def __init__(self) -> None:
-        self._stretches: deque[Arrivals] = deque()
-        self.total = Arrivals()
-        """Since the mix of prompts and output last changed."""
-
-    def add(self, arrivals: Arrivals) -> None:
-        self._stretches.append(arrivals)
-        self.total = self.total.joined(arrivals)
-        while self.total.seconds - self._stretches[0].seconds >= _HISTORY_S:
-            self.total = self.total.joined(self._stretches.popleft(), -1)
-        if arrivals.requests:
-            self._cut_at_change()
-
-    def _cut_at_change(self) -> None:
-        recent, clearest, cut = Arrivals(), _CHANGE_ERRORS, None
-        for count, stretch in enumerate(reversed(self._stretches), 1):
-            recent = recent.joined(stretch)
-            earlier = self.total.joined(recent, -1)
-            if stretch.requests and min(recent.requests, earlier.requests) >= _LEAST_REQUESTS:
-                error = math.hypot(recent.share_error, earlier.share_error)
-                errors = abs(recent.prefill_share - earlier.prefill_share) / error
-                if errors > clearest:
-                    clearest, cut = errors, (count, recent)
-        if cut:
-            count, self.total = cut
-            self._stretches = deque(islice(self._stretches, len(self._stretches) - count, None))
-
-
-def work_s(
-    request: Request, workers: Sequence[WorkerView], output: float, gap_s: float
-) -> tuple[float, float]:
-    worker = workers[request.serial % len(workers)]
-    costs, length = worker.load.costs, len(request.record.prompt)
-    if request.began_s is not None:
-        cached = request.cached_tokens
-    else:
-        cached = request.holder.computed if request.holder else 0
-    prefill_s = costs.base_s + costs.chunk_s(cached, max(1, length - cached))
-    middle = length + output / 2
-    token_s = costs.decode_s(1, round(middle)) + costs.base_s / stream_capacity(worker, middle, gap_s)
-    return prefill_s, max(0.0, output - 1) * token_s
+    def _price(self, prompt: int, cached: int, output: float) -> None:
+        if self._typical is None:
+            return
+        prefill, decode = self._typical
+        own_s = prefill.load.costs.base_s + prefill.load.costs.chunk_s(cached, max(1, prompt - cached))
+        # The less a prompt may wait, the more idle its workers must be. That at most doubles its price.
+        slack_s = max(self._settings.first_token_s(prompt) - own_s, _HEADROOM * own_s)
+        costs, length = decode.load.costs, prompt + output / 2
+        streams = stream_capacity(decode, length, self._settings.gap_ms / 1000)
+        token_s = costs.decode_s(1, round(length)) + costs.base_s / streams
+        self._arrivals.add(own_s * (1 + _HEADROOM * own_s / slack_s), max(0.0, output - 1) * token_s)
