@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from router.backend import Backend
 from router.gateway.access import Access
 from router.gateway.cluster_routes import cluster_routes
+from router.gateway.dashboard_routes import dashboard_routes
 from router.gateway.errors import ApiError, ErrorResponse
 from router.gateway.model import Model
 from router.gateway.openai_routes import openai_routes
@@ -32,7 +33,7 @@ class _Gateway(FastAPI):
 def create_app(
     backend: Backend, model: Model, settings: GatewaySettings, monitor: Monitor | None = None
 ) -> ASGIApp:
-    """Serve the result with `server.server_config`."""
+    """Serve the result with `server.server_config`. Without a monitor it has no dashboard."""
     app = _Gateway(
         title="Baton",
         version="1",
@@ -51,6 +52,8 @@ def create_app(
     for routes in (openai_routes(backend, model, settings), tokenizer_routes(model)):
         app.include_router(routes, dependencies=[Depends(access.client)])
     app.include_router(cluster_routes(backend, access))
+    if monitor is not None:
+        app.include_router(dashboard_routes(monitor, access))
     # Both stand outside FastAPI's own middleware, so that a 500 has their headers too.
     return RequestIds(_open_to(settings.cors_origins, app) if settings.cors_origins else app)
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import ROOT, TIMEOUT_S, environment
+from tests.e2e.harness import ROOT, TIMEOUT_S, Cluster, environment
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+DASHBOARD = ROOT / "router" / "gateway" / "dashboard"
 
 
 def run(*command, **options):
@@ -47,20 +48,34 @@ def test_the_wheel_holds_the_three_packages_and_nothing_else(wheel):
         for package in ("cluster", "router", "workers")
         for path in (ROOT / package).rglob("*.py")
     }
-    assert names == sources | {"cluster/py.typed"}
+    page = {str(path.relative_to(ROOT)) for path in DASHBOARD.iterdir()}
+    assert names == sources | page | {"cluster/py.typed"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_it_answers_in_a_folder_with_modules_of_the_same_names(request, tmp_path, model_path, source):
-    prefix = tmp_path / "environment"
+def install(source, prefix):
     venv.create(prefix, symlinks=True)
     python = prefix / "bin" / "python"
-    run(*PIP, "--python", python, "install", "--no-deps", request.getfixturevalue(source))
+    run(*PIP, "--python", python, "install", "--no-deps", source)
     # A path from a .pth file does not have its own .pth files read, so the editable install stays out.
     packages = Path(sysconfig.get_path("purelib", vars={"base": prefix, "platbase": prefix}))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert run(python, "-c", "import router; print(router.__file__)", cwd="/").startswith(str(prefix))
+    return prefix
 
+
+def test_the_installed_wheel_serves_the_dashboard(wheel, tmp_path, model_path, monkeypatch):
+    prefix = install(wheel, tmp_path / "environment")
+    monkeypatch.setattr("tests.e2e.harness.BATON", [str(prefix / "bin" / "baton")])
+    with Cluster(model_path, env={"PYTHONPATH": ""}, cwd=tmp_path) as cluster:
+        for path in DASHBOARD.iterdir():
+            route = "/" if path.name == "index.html" else f"/dashboard/{path.name}"
+            assert cluster.http.get(route).content == path.read_bytes()
+        assert cluster.http.get("/v1/cluster/activity").json()["bottleneck"]["verdict"] == "idle"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_it_answers_in_a_folder_with_modules_of_the_same_names(request, tmp_path, model_path, source):
+    prefix = install(request.getfixturevalue(source), tmp_path / "environment")
     for name in ("router", "workers", "cluster"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('the user has a module of this name')")
     question = ["What is the capital of France?", "--max-tokens", "12", "--temperature", "0"]

@@ -1,0 +1,33 @@
+// The bottleneck, the requests in each stage, and the rates.
+
+import { byId, html, show } from "./dom.js";
+import { STAGES, bytes, number, percent } from "./format.js";
+
+const CULPRITS = { prefill: "prefill", decode: "decode", handoff: "handoff", kv_memory: "reserve", slots: "reserve", adapter_slots: "reserve" };
+
+const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
+export function drawSummary({ bottleneck, stages, rates }) {
+  document.title = `${bottleneck.title} · Baton`;
+  byId("bottleneck").dataset.verdict = bottleneck.verdict;
+  show(byId("verdict"), [bottleneck.title]);
+  show(byId("evidence"), withCode(bottleneck.evidence));
+  show(byId("advice"), withCode(bottleneck.advice));
+  show(byId("notes"), bottleneck.notes.map((note) => html("li", {}, ...withCode(note))));
+  show(
+    byId("stages"),
+    Object.entries(STAGES).map(([stage, name]) => {
+      const attributes = { "data-stage": stage, class: CULPRITS[bottleneck.verdict] === stage ? "culprit" : "" };
+      return html("li", attributes, html("b", {}, number(stages[stage])), name);
+    }),
+  );
+  const figures = {
+    "Output tokens/s": number(rates.output_tokens_per_s),
+    "Prompt tokens/s": number(rates.prompt_tokens_per_s),
+    "Requests/s": number(rates.requests_per_s),
+    "KV handed off": `${bytes(rates.handoff_bytes_per_s)}/s`,
+    "Prefix cache hits": rates.cached_share === null ? "–" : percent(rates.cached_share),
+    "Router CPU": percent(rates.router_cpu_share),
+  };
+  show(byId("rates"), Object.entries(figures).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+}

@@ -1,0 +1,57 @@
+// A card for each worker, in the column of its present role.
+
+import { byId, html, show } from "./dom.js";
+import { compact, duration, length, number, percent } from "./format.js";
+import { drawHandoffs } from "./handoffs.js";
+
+const ROOMY_POOL = 4;
+
+const meter = (title, parts) =>
+  html("div", { class: "meter", role: "img", title, "aria-label": title },
+    ...parts.map(([attributes, share]) => html("i", { ...attributes, style: { width: length(share) } })));
+
+const row = (name, bar, value) => [html("span", {}, name), bar, html("span", { class: "value" }, value)];
+
+function batchOf(worker) {
+  const others = ["reserved", "waiting", "paused"].filter((name) => worker[name]).map((name) => `${worker[name]} ${name}`);
+  const step = worker.step_ms ? [`${number(worker.batch_tokens)} tok in ${duration(worker.step_ms)}`] : [];
+  return [`${worker.running} running`, ...others, ...step].join(" · ");
+}
+
+function card(worker) {
+  const { kv_used, kv_reserved, kv_cached, kv_total, running, reserved, slots, prefill_share, decode_share } = worker;
+  const used = kv_used - kv_reserved;
+  const seats = meter(`${running} running and ${reserved} reserved, of ${slots} slots`, [
+    [{ class: "used" }, running / slots],
+    [{ class: "reserved" }, reserved / slots],
+  ]);
+  const cells = meter(`${number(used)} used, ${number(kv_reserved)} reserved and ${number(kv_cached)} cached, of ${number(kv_total)} cells`, [
+    [{ class: "used" }, used / kv_total],
+    [{ class: "reserved" }, kv_reserved / kv_total],
+    [{ class: "cached" }, kv_cached / kv_total],
+  ]);
+  const time = meter(`${percent(prefill_share)} of its time on prompts, ${percent(decode_share)} on streams`, [
+    [{ "data-stage": "prefill" }, prefill_share],
+    [{ "data-stage": "decode" }, decode_share],
+  ]);
+  return html("article", { class: "worker", "data-worker": worker.id, "data-state": worker.state },
+    html("div", { class: "name" },
+      html("b", { title: `On ${worker.node}` }, worker.id),
+      html("span", { class: "role", "data-stage": worker.role }, worker.role),
+      html("span", { class: "state" }, worker.state)),
+    html("div", { class: "batch", title: "Its requests, and the tokens and time of a mean step" }, batchOf(worker)),
+    ...row("Busy", time, percent(prefill_share + decode_share)),
+    ...row("Slots", seats, `${running + reserved} / ${slots}`),
+    ...row("KV", cells, `${compact(kv_used)} / ${compact(kv_total)}`));
+}
+
+export function drawWorkers(activity) {
+  // In a long list, those that need attention must not be out of sight.
+  const workers = activity.workers.toSorted((a, b) => (b.state === "lost") - (a.state === "lost"));
+  const pools = ["prefill", "decode"].map((role) => [role, workers.filter((worker) => worker.role === role)]);
+  byId("pools").classList.toggle("dense", pools.some(([, pool]) => pool.length > ROOMY_POOL));
+  for (const [role, pool] of pools) {
+    show(byId(`${role}-pool`), pool.length ? pool.map(card) : [html("p", { class: "empty" }, `No ${role} worker`)]);
+  }
+  drawHandoffs(activity);
+}

@@ -1,0 +1,77 @@
+"""The dashboard's files, which hold no data and need no key, and the data that it asks for."""
+
+import hashlib
+import math
+from importlib.resources import files
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from pydantic import TypeAdapter
+
+from router.gateway.access import Access
+from router.monitor.activity import Activity
+from router.monitor.monitor import Monitor
+
+FRESH_S = 0.5
+"""For this long every reader gets the same bytes, so many open tabs cost no more than one or two."""
+
+_PAGE = "index.html"
+# Not `mimetypes`, which follows the machine's own tables. Browsers refuse a module of the wrong type.
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+
+
+class _File:
+    def __init__(self, content: bytes, media_type: str) -> None:
+        self._content, self._media_type = content, media_type
+        self._headers = {
+            "ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"',
+            "Cache-Control": "no-cache",
+            "Content-Security-Policy": _POLICY,
+            "Referrer-Policy": "no-referrer",
+            "X-Content-Type-Options": "nosniff",
+        }
+
+    def response(self, request: Request) -> Response:
+        if self._headers["ETag"] in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=self._headers)
+        return Response(self._content, headers=self._headers, media_type=self._media_type)
+
+
+def _read_files() -> dict[str, _File]:
+    """At start-up, so that no request touches the disk or can name a path on it."""
+    return {
+        entry.name: _File(entry.read_bytes(), media_type)
+        for entry in (files("router.gateway") / "dashboard").iterdir()
+        if (media_type := _MEDIA_TYPES.get(entry.name.rpartition(".")[2]))
+    }
+
+
+def dashboard_routes(monitor: Monitor, access: Access) -> APIRouter:
+    routes = APIRouter()
+    assets = _read_files()
+    page = assets.pop(_PAGE)
+    adapter = TypeAdapter(Activity)
+    body, stale_s = b"", -math.inf
+
+    @routes.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def dashboard(request: Request) -> Response:
+        return page.response(request)
+
+    @routes.get("/dashboard/{name}", include_in_schema=False)
+    async def asset(name: str, request: Request) -> Response:
+        if name not in assets:
+            raise HTTPException(404)
+        return assets[name].response(request)
+
+    @routes.get("/v1/cluster/activity", dependencies=[Depends(access.client)], response_model=Activity)
+    async def activity() -> Response:
+        """What the dashboard shows: the bottleneck, workers, hand-offs, latencies and recent requests."""
+        nonlocal body, stale_s
+        if (now := monitor.clock()) >= stale_s:
+            body, stale_s = adapter.dump_json(monitor.activity()), now + FRESH_S
+        return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
+
+    return routes

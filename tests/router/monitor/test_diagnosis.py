@@ -1,0 +1,201 @@
+"""The real core and real schedulers are driven into each state, and the verdict must name it."""
+
+from dataclasses import replace
+
+import pytest
+
+from router.backend import Stage
+from router.monitor.activity import Verdict
+from tests.router.core.clusters import record, spec, text
+from tests.router.monitor.watched import Watched
+from workers.scheduling.costs import StepCosts
+
+SLOW = StepCosts(0.05, 0.01, 0.01, 1e-6, 0.01, 1e-6, 16)
+"""100 prompt tokens a second, and 19 streams within the gap target. Few steps make a test quick."""
+either_mode = pytest.mark.parametrize("mode", ["always", "auto"])
+
+
+def cluster_of(mode="always", prefill=None, decode=None, decoders=1, **router):
+    roomy = {"costs": SLOW, "cell_bytes": 16, "slots": 8, "kv_tokens": 8192, "max_batch_tokens": 128}
+    specs = [spec("prefill-0", **roomy | (prefill or {}))]
+    specs += [spec(f"decode-{index}", **roomy | (decode or {})) for index in range(decoders)]
+    return Watched(*specs, disaggregate=mode, **router)
+
+
+def verdicts(cluster, after_s, seconds=3):
+    """A verdict that flickers is of no use, so each is asked for several times."""
+    cluster.run_for(after_s)
+    return {cluster.bottleneck(1).verdict for _ in range(seconds)}
+
+
+@either_mode
+def test_a_light_load_is_kept_up_with_between_two_idle_times(mode):
+    cluster = cluster_of(mode)
+    assert cluster.bottleneck().verdict is Verdict.IDLE
+    cluster.offer(1, 6, 40, 10)
+    assert verdicts(cluster, 0, 7) == {Verdict.KEEPING_UP}
+    assert cluster.bottleneck(9).verdict is Verdict.IDLE
+
+
+@either_mode
+def test_one_long_prompt_is_no_bottleneck_nor_are_those_that_share_it(mode):
+    cluster, document = cluster_of(mode), text(640)
+    for index in range(4):
+        cluster.submit(record(document + text(4, index), 4))
+    assert verdicts(cluster, 0, 6) == {Verdict.KEEPING_UP}
+
+
+@pytest.mark.parametrize(
+    ("shape", "streams", "words"),
+    [((800, 4), 1, "is prefill"), ((4, 100), 7, "slots, with 88%"), ((4, 100), 1, "")],
+)
+def test_while_keeping_up_it_names_what_would_run_out_first(shape, streams, words):
+    cluster = cluster_of()
+    cluster.offer(streams, 1, *shape)
+    bottleneck = cluster.bottleneck(4)
+    assert bottleneck.verdict is Verdict.KEEPING_UP
+    assert words in bottleneck.advice and bool(words) == bool(bottleneck.advice)
+
+
+@either_mode
+def test_too_many_prompts_are_charged_to_prefill_wherever_they_wait(mode):
+    cluster = cluster_of(mode)
+    cluster.offer(4, 10, 160, 4)
+    assert verdicts(cluster, 5) == {Verdict.PREFILL}
+    assert "`prefill.replicas`" in cluster.bottleneck().advice
+
+
+def test_reservations_that_fill_the_decode_worker_are_not_mistaken_for_a_lack_of_slots():
+    cluster = cluster_of(decode={"slots": 3})
+    cluster.offer(3, 10, 100, 4)
+    assert verdicts(cluster, 5) == {Verdict.PREFILL}
+    activity = cluster.monitor.activity()
+    assert activity.stages[Stage.RESERVE] > 0
+    assert "decode pool is only" in activity.bottleneck.advice
+
+
+@either_mode
+def test_too_many_streams_are_charged_to_decode(mode):
+    tight = {"slots": 16, "target_step_ms": 100}
+    cluster = cluster_of(mode, tight, tight)
+    cluster.offer(8, 3, 4, 100)
+    assert verdicts(cluster, 4) == {Verdict.DECODE}
+    bottleneck = cluster.bottleneck()
+    assert "gap target of 100 ms" in bottleneck.evidence and "`decode.replicas`" in bottleneck.advice
+
+
+@either_mode
+def test_fast_streams_in_too_few_slots_are_charged_to_slots(mode):
+    cluster = cluster_of(mode, {"slots": 2}, {"slots": 2})
+    cluster.offer(4, 4, 4, 50)
+    assert verdicts(cluster, 4) == {Verdict.SLOTS}
+    bottleneck = cluster.bottleneck()
+    assert "of 2 slots" in bottleneck.evidence and ".slots`" in bottleneck.advice
+
+
+@either_mode
+@pytest.mark.parametrize("policy", ["max_utilization", "guaranteed_no_evict"])
+def test_a_small_pool_is_charged_to_memory(mode, policy):
+    small = {"kv_tokens": 128, "capacity_policy": policy}
+    cluster = cluster_of(mode, small, small)
+    cluster.offer(2, 8, 24, 80)
+    assert verdicts(cluster, 6) == {Verdict.KV_MEMORY}
+    assert ".kv_tokens`" in cluster.bottleneck().advice
+
+
+def test_more_adapters_than_fit_are_not_charged_to_memory():
+    cluster = cluster_of(decode={"adapter_slots": 1})
+    for name in ("law", "medicine", "poetry"):
+        cluster.submit(replace(record(4, 100), adapter=name))
+    assert verdicts(cluster, 2) == {Verdict.ADAPTER_SLOTS}
+
+
+def delay_kv(cluster, delay_s):
+    sender, transmit = cluster.nodes["prefill-0"].endpoint, cluster.timeline.transmit
+
+    def transmit_slowly(link, sent_s, deliver):
+        is_to_a_peer = link[0] == sender and link[1] not in ("router", "heartbeat")
+        transmit(link, sent_s + delay_s * is_to_a_peer, deliver)
+
+    cluster.timeline.transmit = transmit_slowly
+
+
+@pytest.mark.parametrize(("per_s", "delay_s"), [(1, 1.5), (4, 4)])
+def test_a_slow_link_is_charged_to_the_hand_off_even_once_it_fills_every_slot(per_s, delay_s):
+    cluster = cluster_of()
+    delay_kv(cluster, delay_s)
+    cluster.offer(per_s, 12, 8, 4)
+    assert verdicts(cluster, 6, 5) == {Verdict.HANDOFF}
+    assert "decode-0" in cluster.bottleneck().evidence
+
+
+def test_corrupt_kv_shows_as_failing_hand_offs():
+    cluster = cluster_of()
+    cluster.nodes["prefill-0"].tamper = lambda payload: payload[:-1]
+    cluster.offer(1, 4, 20, 4)
+    bottleneck = cluster.bottleneck(4)
+    assert (bottleneck.verdict, bottleneck.title) == (Verdict.HANDOFF, "Hand-offs are failing")
+
+
+def test_refusals_count_though_nobody_waits():
+    cluster = cluster_of(decode={"slots": 2}, max_queue=0)
+    cluster.offer(4, 6, 4, 50)
+    assert verdicts(cluster, 2) == {Verdict.SLOTS}
+    assert any("429" in note for note in cluster.bottleneck().notes)
+
+
+def test_offline_work_is_judged_only_while_it_is_alone():
+    cluster = cluster_of()
+    cluster.offer(20, 1, 100, 4, offline=True)
+    bottleneck = cluster.bottleneck(4)
+    assert bottleneck.verdict is Verdict.PREFILL and "offline requests" in bottleneck.evidence
+    cluster.submit(record(4, 100))
+    assert verdicts(cluster, 1) == {Verdict.KEEPING_UP}
+
+
+def test_a_busy_router_goes_before_the_stages_that_it_makes_look_slow():
+    cluster = cluster_of()
+    cluster.router_cpu_share = 0.95
+    cluster.offer(4, 5, 160, 4)
+    bottleneck = cluster.bottleneck(5)
+    assert (bottleneck.verdict, bottleneck.notes) == (Verdict.ROUTER, ())
+    assert "95%" in bottleneck.evidence
+
+
+def test_a_lost_worker_is_the_verdict_until_something_is_held_up():
+    cluster = cluster_of(decoders=2)
+    cluster.kill("decode-1")
+    bottleneck = cluster.bottleneck(1)
+    assert bottleneck.verdict is Verdict.WORKERS_LOST and "decode-1" in bottleneck.evidence
+    cluster.offer(4, 5, 160, 4)
+    bottleneck = cluster.bottleneck(5)
+    assert bottleneck.verdict is Verdict.PREFILL and "decode-1" in bottleneck.notes[0]
+
+
+def test_without_workers_it_says_so_until_they_are_back():
+    cluster = cluster_of()
+    for worker_id in ("prefill-0", "decode-0"):
+        cluster.kill(worker_id, restart_after_s=3)
+    cluster.submit(record(8, 4))
+    bottleneck = cluster.bottleneck(2)
+    assert bottleneck.verdict is Verdict.NO_WORKERS and "1 request waits" in bottleneck.evidence
+    assert cluster.bottleneck(3).verdict is Verdict.KEEPING_UP
+
+
+def test_a_worker_that_is_removed_under_load_is_blamed_no_more():
+    cluster = cluster_of(decode={"slots": 1}, decoders=2)
+    cluster.offer(4, 2, 4, 100)
+    evidence = cluster.bottleneck(4).evidence
+    other, blamed = sorted(["decode-0", "decode-1"], key=lambda name: name in evidence)
+    cluster.core.forget(blamed, cluster.timeline.now)
+    activity = cluster.monitor.activity()
+    assert blamed in evidence and other in activity.bottleneck.evidence
+    assert [link.receiver for link in activity.handoffs] == [other]
+
+
+def test_the_verdict_ends_with_the_backlog():
+    cluster = cluster_of()
+    cluster.offer(20, 0.5, 60, 2)
+    assert cluster.bottleneck(4).verdict is Verdict.PREFILL
+    cluster.finish()
+    assert cluster.bottleneck().verdict is Verdict.KEEPING_UP
