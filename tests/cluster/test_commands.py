@@ -14,6 +14,7 @@ from cluster.cli import app
 from cluster.client import Client
 from cluster.errors import BatonError
 from cluster.runtime.environment import PACKAGE_ROOT
+from cluster.scaling import scale
 
 
 @pytest.fixture
@@ -57,6 +58,33 @@ def test_drain_does_not_wait_for_a_worker_that_was_lost(server):
     server.replies = ["{}", worker_in("lost")]
     result = CliRunner().invoke(app, ["drain", "decode-0", "--url", server.url])
     assert "decode-0 is lost" in str(result.exception)
+
+
+def scaling(state, name="first", **status):
+    body = {"id": name, "prefill": 0, "decode": 1, "state": state, "detail": f"It is {state}."}
+    return json.dumps({"scaling": body, **status} if status else body)
+
+
+def test_scale_follows_its_scaling_to_the_end(server):
+    stages = ("starting", "draining", "done")
+    server.replies = [scaling("starting"), *(scaling(state, workers=[]) for state in stages)]
+    with Client(server.url, None) as client:
+        said = []
+        assert scale(client, None, 1, progress=said.append)["state"] == "done"
+    assert said == ["It is starting.", "It is draining."]
+
+
+def test_a_scaling_that_another_has_followed_is_judged_by_the_workers(server):
+    server.replies = [scaling("starting"), scaling("done", "second", workers=[{"id": "prefill-0"}])]
+    with Client(server.url, None) as client, pytest.raises(BatonError, match="has 1 prefill and 0 decode"):
+        scale(client, None, 1)
+
+
+@pytest.mark.parametrize(("flags", "words"), [([], "or both"), (["--cancel", "--decode=1"], "takes no")])
+def test_scale_refuses_flags_that_say_nothing_or_too_much(server, flags, words):
+    result = CliRunner().invoke(app, ["scale", "--url", server.url, *flags])
+    assert words in str(result.exception)
+    assert server.requests == []
 
 
 def test_unusual_line_breaks_are_part_of_the_answer(server):

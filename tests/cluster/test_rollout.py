@@ -36,6 +36,7 @@ def rollout(wanted, running=None, **node_ids):
     [
         ({}, Rollout([], [], [])),
         ({"decode": {"slots": 32}, "placement_timeout_s": 1}, Rollout([], [], [])),
+        ({"autoscale": {"enabled": True}, "keep_scale": True}, Rollout([], [], [])),
         ({"decode": {"replicas": 2}}, Rollout([], ["decode-1"], [])),
         ({"prefill": {"replicas": 0}}, Rollout(["prefill-0"], [], [])),
         ({"decode": {"slots": 4, "replicas": 2}}, Rollout([], ["decode-1"], ["decode-0"])),

@@ -38,6 +38,10 @@ def is_gone(gateway):
     return False
 
 
+def worker_processes(site):
+    return sum(machine.command_lines().count("ray::WorkerActor") for machine in site.lab.machines)
+
+
 def test_kv_crosses_the_bridge(site, gateway, model_info):
     assert gateway.nodes() == {"prefill-0": site.prefill.address, "decode-0": site.decode.address}
     before = site.decode.received_bytes()
@@ -161,11 +165,12 @@ def test_a_second_deployment_spreads_out_and_ends_with_its_command(site, gateway
     assert "Port 8000" in site.head.run(*serve, "--name", "second", check=False).stderr
 
     log = site.lab.folder / "second.log"
-    options = "--name second --port 8001 --prefill 0 --decode 2 --set decode.resources={}"
+    options = "--name second --port 8001 --prefill 0 --decode 1 --set decode.resources={}"
     second = [*serve, *options.split(), "--set", "router.disaggregate=auto", "--model", model_path]
     process = site.head.start(*second, log=log)
     wait_until(lambda: "is ready" in log.read_text() or process.poll() is not None, "the second deployment")
     with site.gateway(8001) as other:
+        site.decode.run("baton", "scale", "--decode", "2", *other.as_admin)
         assert set(other.nodes().values()) == {site.prefill.address, site.decode.address}
         assert "held by another" in site.head.run(*second, "--detach", check=False).stderr
         with Stream(other, counting(40, 60)) as stream:
@@ -174,6 +179,7 @@ def test_a_second_deployment_spreads_out_and_ends_with_its_command(site, gateway
         assert process.wait() == 0
         assert "router] decode-1 has joined" in log.read_text()
         wait_until(lambda: is_gone(other), "the second gateway to close")
+    wait_until(lambda: worker_processes(site) == 2, "the worker that scaling added to end too")
     hand_off(gateway)
 
 
@@ -197,13 +203,29 @@ def test_a_cluster_that_cannot_be_used_is_explained(site, machine, address, env,
     assert "Traceback" not in refused.stderr
 
 
-def test_down_lets_a_stream_finish_and_removes_everything(site, gateway):
+def test_scaling_asks_for_a_node_and_down_lets_a_stream_finish_and_removes_everything(site, gateway):
+    """The decode node has room for two workers."""
+    scaling = site.head.start("baton", "scale", "--decode=3", "--placement-timeout=120", *gateway.as_admin)
+
+    def demand():
+        status = site.head.run("ray", "status", "--address", site.ray_address, env={"RAY_AUTH_MODE": "token"})
+        return "{'decode': 1.0}: 1+ pending tasks/actors" in status.stdout
+
+    wait_until(demand, "Ray's autoscaler to see a pending actor")
+    assert gateway.status()["scaling"]["state"] == "waiting"
+    extra = site.lab.add("extra")
+    shutil.copytree(site.head.disk / ".ray", extra.disk / ".ray")
+    extra.start_ray("--address", site.ray_address, "--num-cpus=0", "--resources", '{"decode": 1}')
+    assert scaling.wait() == 0
+    assert sorted(gateway.nodes().values()).count(extra.address) == 1
+    assert set(gateway.states().values()) == {"ready"}
+
     with Stream(gateway, counting(40, 150)) as stream:
         site.decode.run("baton", "down", *gateway.as_admin)
         assert stream.finish() == continuation(stream.body)
     assert is_gone(gateway)
     assert "no deployment named" in site.head.run("baton", "down", "--address", "auto", check=False).stderr
-    wait_until(lambda: "WorkerActor" not in site.decode.command_lines(), "the worker's process to end")
+    wait_until(lambda: not worker_processes(site), "the workers' processes to end")
 
 
 def submit(site, *command):

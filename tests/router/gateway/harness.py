@@ -14,7 +14,18 @@ import openai
 import uvicorn
 import uvloop
 
-from router.backend import ClusterStatus, DrainError, Ended, Outcome, Served, UnknownWorkerError, WorkerStatus
+from router.backend import (
+    ClusterStatus,
+    DrainError,
+    Ended,
+    Outcome,
+    ScaleError,
+    Scaling,
+    ScalingState,
+    Served,
+    UnknownWorkerError,
+    WorkerStatus,
+)
 from router.gateway.app import create_app
 from router.gateway.model import Model
 from router.gateway.server import server_config
@@ -47,6 +58,7 @@ class ScriptedBackend:
         self.records = queue.Queue()
         self.outcomes = queue.Queue()
         self.states = {"prefill-0": "ready", "decode-0": "ready"}
+        self.scalings = []
 
     def submit(self, record, listener, leader_id=None):
         self.leaders[record.request_id] = leader_id
@@ -112,6 +124,17 @@ class ScriptedBackend:
 
     def undrain(self, worker_id):
         self._set_state(worker_id, "ready")
+
+    async def scale(self, prefill, decode, placement_timeout_s=None):
+        if self.scalings:
+            raise ScaleError("Another scaling is under way.")
+        self.scalings.append((prefill, decode, placement_timeout_s))
+        return Scaling("id", "operator", 1, decode, ScalingState.STARTING)
+
+    def cancel_scaling(self):
+        if not self.scalings:
+            raise ScaleError("There is nothing to cancel.")
+        return Scaling("id", "operator", 1, self.scalings.pop()[1], ScalingState.STARTING)
 
     def _set_state(self, worker_id, state):
         if worker_id not in self.states:

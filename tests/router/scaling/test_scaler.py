@@ -1,0 +1,148 @@
+"""The real core on a simulated cluster, with a fleet that only keeps count."""
+
+import asyncio
+import threading
+from unittest.mock import Mock
+
+import pytest
+
+from router.backend import ScaleError, ScalingState
+from router.scaling import scaler as scaler_module
+from router.scaling.autoscaler import Reassign, Resize
+from router.scaling.pools import pools_for, roles_for
+from router.scaling.scaler import Scaler
+from router.scaling.settings import AutoscaleSettings
+from router.scaling.size import Size, pool_of
+from tests.router.core.clusters import Cluster
+from workers.settings import Role
+
+
+class Fleet:
+    def __init__(self, core):
+        self.core = core
+        self.size = Size.counting(map(pool_of, core.members.by_id))
+        self.is_held = False
+        self.refusal = self.failure = self.roles_at_drain = None
+        self.may_finish = threading.Event()
+        self.may_finish.set()
+
+    def acquire(self):
+        self.is_held = True
+        return self.size
+
+    def release(self):
+        self.is_held = False
+
+    def grow(self, scaling, placement_timeout_s, report, cancelled):
+        if self.refusal:
+            raise self.refusal
+        report(ScalingState.STARTING, "Starting.")
+        self.may_finish.wait()
+        if cancelled.is_set():
+            raise ScaleError("It was cancelled.")
+        if self.failure:
+            raise self.failure
+
+    def shrink(self, scaling, report):
+        self.size = Size(scaling.prefill, scaling.decode)
+        self.roles_at_drain = {worker.id: worker.role for worker in self.core.members.by_id.values()}
+
+
+class Rig:
+    def __init__(self, loop, autoscaler):
+        self.loop, self.autoscaler = loop, autoscaler
+        cluster = Cluster("prefill-0", "prefill-1", "decode-0")
+        cluster.run_for(1)
+        self.members = cluster.core.members
+        self.fleet = Fleet(cluster.core)
+        self.scaler = Scaler(cluster.core, self.fleet, loop)
+        self.scaler.open(AutoscaleSettings(enabled=True))
+
+    def scale(self, prefill=None, decode=None):
+        return self.loop.run_until_complete(self.scaler.scale(prefill, decode, None))
+
+    def decide(self, decision):
+        self.autoscaler.decide.return_value = decision
+        self.scaler.tick(0)
+
+    def finish(self):
+        self.fleet.may_finish.set()
+        self.loop.run_until_complete(self.scaler._task)
+        assert not self.fleet.is_held
+        return self.scaler.latest
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    autoscaler = Mock()
+    monkeypatch.setattr(scaler_module, "Autoscaler", lambda *_: autoscaler)
+    with asyncio.Runner() as runner:
+        yield Rig(runner.get_loop(), autoscaler)
+
+
+def test_an_operators_scaling_keeps_the_other_pool_and_sends_every_worker_home(rig):
+    rig.decide(Reassign("prefill-1", Role.DECODE, "streams"))
+    assert rig.members.by_id["prefill-1"].role is Role.DECODE
+    assert rig.scale(decode=3).state is ScalingState.STARTING
+    assert (rig.finish().state, rig.fleet.size) == (ScalingState.DONE, Size(2, 3))
+    assert rig.members.by_id["prefill-1"].role is Role.PREFILL
+    assert rig.autoscaler.settled.call_args.kwargs == {"succeeded": True}
+
+
+def test_a_role_gets_a_taker_before_its_own_worker_is_drained(rig):
+    rig.members.assign("prefill-0", Role.DECODE)
+    rig.decide(Resize(Role.PREFILL, -1, "quiet"))
+    assert (rig.finish().by, rig.fleet.size) == ("autoscaler", Size(1, 1))
+    assert rig.fleet.roles_at_drain["prefill-0"] is Role.DECODE
+
+
+def test_nothing_else_begins_during_a_scaling_and_a_growth_can_be_cancelled(rig):
+    rig.fleet.may_finish.clear()
+    rig.scale(decode=2)
+    with pytest.raises(ScaleError, match="is scaling to 2 prefill and 2 decode"):
+        rig.scale(decode=3)
+    rig.decide(Resize(Role.DECODE, 1, "busy"))
+    rig.autoscaler.decide.assert_not_called()
+    rig.scaler.cancel()
+    assert (rig.finish().state, rig.fleet.size) == (ScalingState.FAILED, Size(2, 1))
+    with pytest.raises(ScaleError, match="nothing to cancel"):
+        rig.scaler.cancel()
+    rig.scale(decode=2)
+    assert rig.finish().state is ScalingState.DONE
+
+
+def test_a_refusal_goes_to_the_operator_and_the_autoscalers_into_the_status(rig):
+    rig.fleet.refusal = ScaleError("No memory.")
+    with pytest.raises(ScaleError, match="No memory"):
+        rig.scale(decode=2)
+    assert rig.finish() is None
+    rig.decide(Resize(Role.DECODE, 1, "busy"))
+    assert (rig.finish().state, rig.scaler.latest.detail) == (ScalingState.FAILED, "No memory.")
+    assert [call.kwargs for call in rig.autoscaler.settled.call_args_list] == [{"succeeded": False}]
+
+
+def test_an_unexpected_failure_ends_only_the_scaling(rig):
+    rig.fleet.failure = OSError("gone")
+    rig.scale(decode=2)
+    assert "gone" in rig.finish().detail
+
+
+def test_the_last_ready_workers_are_not_removed(rig):
+    rig.members.drain("decode-0")
+    with pytest.raises(ScaleError, match="None of the workers that would stay is ready"):
+        rig.scale(prefill=0)
+
+
+def test_a_cluster_that_shuts_down_is_not_scaled(rig):
+    rig.scaler.close()
+    with pytest.raises(ScaleError, match="shutting down"):
+        rig.scale(decode=2)
+
+
+@pytest.mark.parametrize(
+    ("launched", "serving", "pools"),
+    [((1, 1), (1, 3), (1, 3)), ((2, 1), (2, 2), (2, 2)), ((3, 1), (1, 2), (2, 1)), ((0, 3), (2, 2), (1, 3))],
+)
+def test_the_pools_move_towards_the_roles(launched, serving, pools):
+    assert pools_for(Size(*launched), Size(*serving)) == Size(*pools)
+    assert Size.counting(roles_for(Size(*pools), Size(*serving)).values()) == Size(*serving)
