@@ -4,9 +4,10 @@ from itertools import islice, takewhile
 import pytest
 from gguf import GGUFWriter
 
+from cluster.planning.workload import Arrival
 from scripts.benchmarks import workloads
 from scripts.benchmarks.errors import BenchmarkError
-from scripts.benchmarks.traces import TRACES, Entry, Scale, TraceMissingError, replay
+from scripts.benchmarks.traces import TRACES, Scale, TraceMissingError, replay
 
 WORDS = range(100, 5000)
 
@@ -69,7 +70,7 @@ def test_only_whole_words_make_prompts(tmp_path):
 
 
 def test_equal_hash_ids_become_equal_tokens():
-    entries = [Entry(3, 1400, 17, (0, 1, 2)), Entry(5, 1536, 1, (0, 1, 3)), Entry(5, 600, 8)]
+    entries = [Arrival(3, 1400, 17, (0, 1, 2)), Arrival(5, 1536, 1, (0, 1, 3)), Arrival(5, 600, 8)]
     first, second, third = replay(entries, WORDS, 1, Scale(64, 8, 5))
     shapes = [(each.arrival_s, len(each.prompt), each.max_tokens) for each in (first, second, third)]
     assert shapes == [(0, 22, 3), (10, 24, 1), (10, 10, 1)]
@@ -84,8 +85,8 @@ def test_both_trace_formats_are_read(tmp_path):
         "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         "2020-01-01 00:00:59.5000000,5,6\n2020-01-01 00:01:01.7500000,7,8\n"
     )
-    assert TRACES["mooncake"].read(tmp_path) == [Entry(1.5, 600, 7, (4, 5))]
-    assert TRACES["azure"].read(tmp_path) == [Entry(0, 5, 6), Entry(2.25, 7, 8)]
+    assert TRACES["mooncake"].read(tmp_path) == [Arrival(0, 600, 7, (0, 1))]
+    assert TRACES["azure"].read(tmp_path) == [Arrival(0, 5, 6), Arrival(2.25, 7, 8)]
 
 
 def test_a_missing_or_foreign_trace_names_its_source(tmp_path):

@@ -11,7 +11,8 @@ receives, one for each token. The CPU time is the whole router process's, the ke
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from scripts.benchmarks.components.children import child, pinned, two_cores
 from scripts.benchmarks.components.rig import router_on
 from scripts.benchmarks.components.streams import Streams, open_streams
 from scripts.benchmarks.components.table import Row, Table, Target
+from scripts.benchmarks.processes import loopback_client
 from workers.engine.fake import VOCABULARY_SIZE, FakeEngine
 from workers.engine.interface import Engine, Layout
 from workers.model import ModelInfo
@@ -75,9 +77,9 @@ class _Words:
 class _PacedWorkers:
     """Threads of one process: they share a core anyway."""
 
-    def __init__(self, specs: Sequence[WorkerSpec], router_endpoint: str) -> None:
+    def __init__(self, specs: Sequence[WorkerSpec], router_endpoint: str, step_s: float) -> None:
         self._workers = [
-            WorkerProcess(spec, partial(_load_paced, phase_s=_STEP_S * index / len(specs)))
+            WorkerProcess(spec, partial(_load_paced, step_s=step_s, phase_s=step_s * index / len(specs)))
             for index, spec in enumerate(specs)
         ]
         self._router_endpoint = router_endpoint
@@ -87,34 +89,53 @@ class _PacedWorkers:
             threading.Thread(target=worker.run, args=(lambda: self._router_endpoint,)).start()
 
 
-def _load_paced(spec: WorkerSpec, phase_s: float) -> tuple[Engine, StepCosts]:
+def _load_paced(spec: WorkerSpec, step_s: float, phase_s: float) -> tuple[Engine, StepCosts]:
     def wait_for_beat(_: float) -> None:
-        time.sleep(_STEP_S - (time.monotonic() + phase_s) % _STEP_S)
+        time.sleep(step_s - (time.monotonic() + phase_s) % step_s)
 
     layout = Layout(True, spec.settings.kv_tokens, 255, spec.model.kv_bytes_per_token, _COSTS.tile_tokens)
     return FakeEngine(layout, _COSTS, wait_for_beat), _COSTS
 
 
-def stream(streams: int, seconds: float) -> Streamed:
+@contextmanager
+def _paced_cluster(workers: int, step_s: float) -> Iterator[tuple[int, psutil.Process]]:
+    """Yields the HTTP port and the router's process."""
     router_core, other_core = two_cores()
+    with (
+        pinned(other_core),
+        router_on(router_core, _MODEL, RouterSettings(max_queue=MANY_STREAMS), _Words()) as rig,
+    ):
+        specs = [rig.worker_spec(Role.DECODE, _SETTINGS, index) for index in range(workers)]
+        with child(partial(_PacedWorkers, specs, rig.endpoint, step_s), other_core) as host:
+            rig.wait_for(workers, [host])
+            yield rig.http_port, psutil.Process(rig.router.pid)
+
+
+def stream(streams: int, seconds: float, per_worker: int = FEW_STREAMS, step_s: float = _STEP_S) -> Streamed:
     requests = [
         {"prompt": "word1 word2", "max_tokens": _MODEL.context_tokens - 2, "temperature": 0}
     ] * streams
     with (
-        pinned(other_core),
-        router_on(router_core, _MODEL, RouterSettings(max_queue=streams), _Words()) as rig,
+        _paced_cluster(streams // per_worker, step_s) as (port, router),
+        open_streams(port, requests) as client,
     ):
-        specs = [rig.worker_spec(Role.DECODE, _SETTINGS, index) for index in range(streams // FEW_STREAMS)]
-        router = psutil.Process(rig.router.pid)
-        with child(partial(_PacedWorkers, specs, rig.endpoint), other_core) as workers:
-            rig.wait_for(len(specs), [workers])
-            with open_streams(rig.http_port, requests) as client:
-                client.read_until_each_has(1)
-                _catch_up(client, streams / _STEP_S)
-                tokens, started_s, cpu_s = client.events(), time.monotonic(), _cpu_s(router)
-                client.read_for(seconds)
-                wall_s = time.monotonic() - started_s
-                return Streamed(streams, client.events() - tokens, wall_s, _cpu_s(router) - cpu_s)
+        client.read_until_each_has(1)
+        _catch_up(client, streams / step_s)
+        tokens, started_s, cpu_s = client.events(), time.monotonic(), _cpu_s(router)
+        client.read_for(seconds)
+        wall_s = time.monotonic() - started_s
+        return Streamed(streams, client.events() - tokens, wall_s, _cpu_s(router) - cpu_s)
+
+
+def request_cpu_s(requests: int, prompt_tokens: int) -> float:
+    """What the router spends on a request that has one token. They come in turn, on one connection."""
+    body = {"prompt": " ".join(["word1"] * prompt_tokens), "max_tokens": 1, "stream": True}
+    with _paced_cluster(1, 0.001) as (port, router), loopback_client(port) as client:
+        client.post("/v1/completions", json=body).raise_for_status()
+        cpu_s = _cpu_s(router)
+        for _ in range(requests):
+            client.post("/v1/completions", json=body).raise_for_status()
+        return (_cpu_s(router) - cpu_s) / requests
 
 
 def measure() -> Table:

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from itertools import count
 from statistics import fmean
 
+from cluster.planning.workload import Arrival
 from router.core.request import Request as RoutedRequest
 from router.core.routing import Candidates, Route, RoutingPolicy
 from router.settings import Disaggregate, RouterSettings
@@ -25,7 +26,7 @@ from router.simulation.cluster import SimulatedCluster
 from router.simulation.node import NodeSpec
 from scripts.benchmarks.components.table import Row, Table, Target
 from scripts.benchmarks.errors import BenchmarkError
-from scripts.benchmarks.traces import Entry, Scale, replay
+from scripts.benchmarks.traces import Scale, replay
 from scripts.benchmarks.workloads import Request
 from workers.engine.calls import TILE_TOKENS
 from workers.request import Record, Sampling
@@ -64,7 +65,7 @@ class RoundRobin:
         return Route(prefill[turn % len(prefill)], decode[turn % len(decode)])
 
 
-def shrunk(entries: Sequence[Entry], shrink: int) -> list[Request]:
+def shrunk(entries: Sequence[Arrival], shrink: int) -> list[Request]:
     return replay(entries, _WORDS, seed=1, scale=Scale(shrink, shrink, 1 / shrink))
 
 
@@ -130,7 +131,7 @@ def simulate(
     )
 
 
-def measure(entries: Sequence[Entry], pool_tokens: int = POOL_TOKENS) -> Table:
+def measure(entries: Sequence[Arrival], pool_tokens: int = POOL_TOKENS) -> Table:
     requests, costs, cells = shrunk(entries, SHRINK), gpu_costs(SHRINK), pool_tokens // SHRINK
     settings = WorkerSettings(kv_tokens=cells)
     yardstick = shared_cache_hit_share(requests, 2 * _WORKERS_PER_ROLE * cells)

@@ -1,0 +1,157 @@
+"""`baton plan`."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from cluster.cli import options
+from cluster.cli.signals import stop_on_signals
+from cluster.errors import BatonError
+from cluster.logs import configure_logging
+
+if TYPE_CHECKING:
+    from cluster.planning.workload import Workload
+
+_SPAN_S = 120
+_LEAST_REQUESTS, _MOST_REQUESTS = 400, 10_000
+"""Of a workload made from lengths. A short one ends before its queues have built up."""
+
+
+def _within_reason(value: float | None) -> float | None:
+    if value is not None and not 1e-6 <= value <= 1e9:
+        raise BadParameter("it must be from 0.000001 to 1000000000.")
+    return value
+
+
+def _zero_or_within_reason(value: float) -> float | None:
+    return value and _within_reason(value)
+
+
+def _amount(flag: str, metavar: str, text: str, panel: str, **more: Any) -> Any:
+    return Option(
+        flag, metavar=metavar, help=text, rich_help_panel=panel, **{"callback": _within_reason, **more}
+    )
+
+
+def plan(
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Mooncake's JSON lines, or Azure's CSV.", rich_help_panel="Workload"),
+    ] = None,
+    lengths: Annotated[
+        list[str] | None,
+        Option(
+            metavar="IN:OUT",
+            help="Tokens in and out, such as 512:128. Repeat it for a mix, with weights: 4x32-96:64-96.",
+            rich_help_panel="Workload",
+        ),
+    ] = None,
+    rate: Annotated[
+        float | None, _amount("--rate", "PER_S", "Requests a second. It rescales a trace.", "Workload")
+    ] = None,
+    requests: Annotated[
+        int | None,
+        _amount("--requests", "N", "How many to simulate: of a trace, the first.", "Workload", max=1_000_000),
+    ] = None,
+    scale_prompts: Annotated[
+        float, _amount("--scale-prompts", "FACTOR", "Multiplies prompts' lengths.", "Workload")
+    ] = 1,
+    scale_outputs: Annotated[
+        float, _amount("--scale-outputs", "FACTOR", "Multiplies answers' lengths.", "Workload")
+    ] = 1,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="For --lengths.", rich_help_panel="Workload")
+    ] = None,
+    first_token_ms: Annotated[
+        float, _amount("--first-token-ms", "MS", "The limit for a first token.", "Targets")
+    ] = 1000,
+    first_token_ms_per_prompt_token: Annotated[
+        float,
+        _amount(
+            "--first-token-ms-per-prompt-token",
+            "MS",
+            "What each prompt token adds to that.",
+            "Targets",
+            callback=_zero_or_within_reason,
+        ),
+    ] = 8,
+    gap_ms: Annotated[
+        float, _amount("--gap-ms", "MS", "The limit for any gap between tokens.", "Targets")
+    ] = 250,
+    good_percent: Annotated[
+        float,
+        _amount("--good-percent", "N", "Requests that must keep both limits.", "Targets", min=1, max=100),
+    ] = 90,
+    profile: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="An earlier plan's profile.json. Default: measure this machine."),
+    ] = None,
+    measure_s: Annotated[
+        float | None,
+        _amount("--measure", "SECONDS", "How long to measure.", "Options", show_default="40"),
+    ] = None,
+    link_gbit: Annotated[
+        float, _amount("--link-gbit", "N", "What a worker can send, in Gbit/s.", "Options")
+    ] = 8,
+    max_workers: Annotated[
+        int, Option(min=1, max=4096, metavar="N", help="The largest cluster to try.")
+    ] = 256,
+    out: Annotated[
+        Path, Option(metavar="FOLDER", help="Gets the settings, the plot and the profile.")
+    ] = Path("baton-plan"),
+    model: options.Model = None,
+    config: options.Config = None,
+    overrides: options.Overrides = None,
+) -> None:
+    """Find the smallest cluster that serves a workload within latency targets, by simulation."""
+    with stop_on_signals():
+        configure_logging("baton", logging.INFO)
+        # Simulated workers write status lines as real ones do.
+        logging.getLogger("baton.status").setLevel(logging.WARNING)
+
+        from cluster.planning.planner import PlanFolder, make_plan
+        from cluster.planning.profile import read_profile
+        from cluster.planning.targets import Targets
+        from cluster.settings.loading import load_settings
+
+        if profile and measure_s:
+            raise BatonError("--measure has no effect with --profile.")
+        workload = _workload(trace, lengths, rate, requests, seed).scaled(scale_prompts, scale_outputs)
+        targets = Targets(
+            first_token_ms / 1000, first_token_ms_per_prompt_token / 1000, gap_ms / 1000, good_percent / 100
+        )
+        settings = load_settings(config, overrides or [], {"model": model})
+        measured = read_profile(profile) if profile else None
+        folder = PlanFolder(out, config)
+        if measured is None:
+            from cluster.planning.measurement import MEASURED_S, measure
+
+            measured = measure(settings, measure_s or MEASURED_S)
+            folder.keep(measured)
+        make_plan(
+            settings, measured, workload, targets, folder, most_workers=max_workers, link_gbit=link_gbit
+        )
+
+
+def _workload(
+    trace: Path | None, lengths: list[str] | None, rate: float | None, requests: int | None, seed: int | None
+) -> "Workload":
+    from cluster.planning.traces import read_trace
+    from cluster.planning.workload import parse_kind, poisson
+
+    if trace and not lengths:
+        if seed is not None:
+            raise BatonError("--seed has no effect with --trace.")
+        workload = read_trace(trace)
+        workload = replace(workload, arrivals=workload.arrivals[:requests])
+        return workload.at_rate(rate) if rate else workload
+    if trace or not (lengths and rate):
+        raise BatonError(
+            "Give either --trace FILE, or --lengths and --rate, such as --lengths 512:128 --rate 2."
+        )
+    requests = requests or min(max(math.ceil(rate * _SPAN_S), _LEAST_REQUESTS), _MOST_REQUESTS)
+    return poisson([parse_kind(text) for text in lengths], rate, requests, seed or 0)

@@ -1,0 +1,79 @@
+"""Everything about a cluster but its size: the user's settings on a measured machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from cluster.deployment import plan_deployment
+from cluster.errors import SettingsError
+from cluster.planning.profile import Profile
+from cluster.settings.schema import Settings
+from router.scaling.size import Size
+from router.settings import Disaggregate, RouterSettings
+from router.simulation.node import Hardware, NodeSpec
+from workers.engine.layouts import plan_layout
+from workers.settings import Role, WorkerSettings
+
+LINK_GBIT = 8.0
+
+
+class Pool(NamedTuple):
+    settings: WorkerSettings
+    hardware: Hardware
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    router: RouterSettings
+    pools: Mapping[Role, Pool]
+    context_tokens: int
+
+    def router_for(self, size: Size) -> RouterSettings:
+        """With no prefill workers, every worker does both: they are colocated."""
+        if size.prefill:
+            return self.router
+        return self.router.model_copy(update={"disaggregate": Disaggregate.AUTO})
+
+    def nodes(self, size: Size) -> list[NodeSpec]:
+        nodes = []
+        for role, (settings, hardware) in self.pools.items():
+            costs = hardware.times.as_costs(hardware.layout.tile_tokens)
+            ids = (f"{role}-{index}" for index in range(size.of(role)))
+            nodes += [NodeSpec(worker_id, role, costs, settings, hardware=hardware) for worker_id in ids]
+        return nodes
+
+
+def draw_up(settings: Settings, profile: Profile, link_gbit: float = LINK_GBIT) -> Blueprint:
+    settings, model = with_both_roles(_as_measured(settings, profile)), profile.shape.as_model()
+    deployment = plan_deployment(settings, model, profile.model)
+    pools = {}
+    for role in Role:
+        # What drafts gain depends on the text, and a workload has none.
+        worker = deployment.workers[f"{role}-0"].settings.model_copy(update={"speculative_tokens": 0})
+        layout = plan_layout(model, deployment.engine, worker.kv_tokens, worker.slots)
+        pools[role] = Pool(worker, Hardware(profile.worker(role).times, layout, link_gbit * 1e9 / 8))
+    return Blueprint(settings.router, pools, deployment.context_tokens)
+
+
+def with_both_roles(settings: Settings) -> Settings:
+    pools = {role.value: getattr(settings, role).model_copy(update={"replicas": 1}) for role in Role}
+    return settings.model_copy(update=pools)
+
+
+def _as_measured(settings: Settings, profile: Profile) -> Settings:
+    """The profile decides what the user has left open."""
+    for key, measured in profile.conditions().items():
+        section, _, name = key.rpartition(".")
+        is_given = name in (getattr(settings, section) if section else settings).model_fields_set
+        if is_given and (given := attrgetter(key)(settings)) not in (measured, None):
+            raise SettingsError(
+                f"{key} is {given}, but the profile was measured with {measured}. "
+                "Leave the setting out, or leave --profile out to measure again."
+            )
+    update = {"kv_type": profile.kv_type, "deterministic": profile.deterministic}
+    sections = {"engine": settings.engine.model_copy(update=update)}
+    for role in Role:
+        update = {"gpu_layers": profile.worker(role).gpu_layers}
+        sections[role.value] = getattr(settings, role).model_copy(update=update)
+    return settings.model_copy(update=sections)

@@ -1,0 +1,84 @@
+"""What a workload asks of workers, by arithmetic alone. It starts the search, or shows that none can end."""
+
+from dataclasses import dataclass, replace
+
+from cluster.errors import BatonError
+from cluster.planning.blueprint import Blueprint
+from cluster.planning.targets import Targets
+from cluster.planning.workload import Arrival, Workload
+from workers.scheduling.costs import StepShape
+from workers.settings import Role
+
+_MOST_LEFT_OUT = 0.1
+_USUAL_STREAMS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """In workers that are never idle."""
+
+    prefill: float
+    decode: float
+
+
+def within_context(workload: Workload, context_tokens: int) -> Workload:
+    """Without the few requests that the gateway would refuse."""
+    arrivals = workload.arrivals
+    kept = [each for each in arrivals if each.prompt_tokens + each.output_tokens <= context_tokens]
+    if len(arrivals) - len(kept) > _MOST_LEFT_OUT * len(arrivals):
+        longest = max(each.prompt_tokens + each.output_tokens for each in arrivals)
+        raise BatonError(
+            f"{len(arrivals) - len(kept):,} of {len(arrivals):,} requests exceed the context of "
+            f"{context_tokens:,} tokens, and the longest has {longest:,}. Raise kv_tokens or choose another "
+            "model, or shorten them with --scale-prompts and --scale-outputs."
+        )
+    return replace(workload, arrivals=[replace(each, at_s=each.at_s - kept[0].at_s) for each in kept])
+
+
+def estimate(blueprint: Blueprint, workload: Workload, targets: Targets) -> Demand:
+    """Raises `BatonError` if even an idle worker for each request would miss the targets."""
+    arrivals = workload.arrivals
+    prompts_s = [
+        _prompt_s(blueprint, each, cached)
+        for each, cached in zip(arrivals, workload.cached_at_best(), strict=True)
+    ]
+    due_s = [targets.first_token_due_s(each.prompt_tokens) for each in arrivals]
+    late = [work_s > limit_s for work_s, limit_s in zip(prompts_s, due_s, strict=True)]
+    lone_steps_s = [_step_s(blueprint, 1, each.prompt_tokens + each.output_tokens) for each in arrivals]
+    slow = [
+        step_s > targets.gap_s and each.output_tokens > 1
+        for step_s, each in zip(lone_steps_s, arrivals, strict=True)
+    ]
+    if not targets.are_met(1 - sum(map(max, late, slow)) / len(arrivals)):
+        causes = []
+        if any(late):
+            causes.append(
+                f"{sum(late):,} would have their first token late (the slowest takes {max(prompts_s):.2f} s)"
+            )
+        if any(slow):
+            causes.append(
+                f"{sum(slow):,} would have too long a gap (up to {1000 * max(lone_steps_s):.0f} ms)"
+            )
+        raise BatonError(
+            f"No number of these workers meets the targets. Of {len(arrivals):,} requests, each alone on a "
+            f"worker, {' and '.join(causes)}. Give each worker more threads or a GPU, or relax the targets."
+        )
+    streams_s = sum(
+        each.output_tokens * _step_s(blueprint, _USUAL_STREAMS, each.prompt_tokens + each.output_tokens // 2)
+        for each in arrivals
+    )
+    span_s = workload.duration_s + sum(due_s) / len(due_s)
+    return Demand(sum(prompts_s) / span_s, streams_s / _USUAL_STREAMS / span_s)
+
+
+def _prompt_s(blueprint: Blueprint, arrival: Arrival, cached: int) -> float:
+    spans = [(cached, arrival.prompt_tokens - cached)]
+    return min(
+        hardware.times.step_s(StepShape.of(spans, hardware.layout.tile_tokens), 0)
+        for _, hardware in blueprint.pools.values()
+    )
+
+
+def _step_s(blueprint: Blueprint, streams: int, context_tokens: int) -> float:
+    shape = StepShape(decoded=streams, attended=streams * context_tokens)
+    return blueprint.pools[Role.DECODE].hardware.times.step_s(shape, 0)

@@ -1,0 +1,128 @@
+"""Measures this machine with as many engines side by side as it would run: they share caches and memory."""
+
+import logging
+import multiprocessing
+import platform
+import re
+import signal
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from cluster.cores import usable_cores
+from cluster.deployment import Deployment, plan_deployment
+from cluster.errors import BatonError
+from cluster.models import model_name, pull
+from cluster.planning.blueprint import with_both_roles
+from cluster.planning.profile import MeasuredWorker, ModelShape, Profile
+from cluster.settings.schema import Settings
+from workers.engine.inspection import inspect_model
+from workers.engine.interface import EngineError
+from workers.engine.layouts import plan_layout
+from workers.engine.profiling import Timings, fit, time_steps
+from workers.model import ModelError
+from workers.process import WorkerSpec, load_engine
+from workers.settings import Role, WorkerSettings
+from workers.wire.keys import ClusterKeys
+
+MEASURED_S = 40
+_MOST_ENGINES = 16
+_MEMORY_SHARE = 0.7
+_QUIET_PERCENT = 25
+_LEAST_CONTEXT_TOKENS = 256
+
+logger = logging.getLogger("baton.cluster")
+
+
+def measure(settings: Settings, seconds: float) -> Profile:
+    """`seconds` is for each kind of worker."""
+    model = inspect_model(pull(settings.model).absolute())
+    deployment = plan_deployment(with_both_roles(settings), model, model_name(settings.model))
+    if deployment.context_tokens < _LEAST_CONTEXT_TOKENS:
+        raise BatonError(
+            f"Measuring needs a context of {_LEAST_CONTEXT_TOKENS} tokens, "
+            f"and these settings give {deployment.context_tokens}."
+        )
+    if (busy := psutil.cpu_percent(interval=0.5)) > _QUIET_PERCENT:
+        logger.warning("This machine's cores are %.0f%% busy, so it will look slower than it is.", busy)
+    kinds: dict[tuple[int, int], MeasuredWorker] = {}
+    measured = {}
+    for role in Role:
+        worker = deployment.workers[f"{role}-0"].settings
+        threads = worker.threads or max(1, usable_cores() // len(Role))
+        if (kind := (threads, worker.gpu_layers)) not in kinds:
+            kinds[kind] = _measure_kind(deployment, worker.model_copy(update={"threads": threads}), seconds)
+        measured[role] = kinds[kind]
+    return Profile(
+        machine=f"{_processor()}, {usable_cores()} cores",
+        model=settings.model,
+        shape=ModelShape.of(model),
+        kv_type=settings.engine.kv_type,
+        deterministic=settings.engine.deterministic,
+        prefill=measured[Role.PREFILL],
+        decode=measured[Role.DECODE],
+    )
+
+
+def _measure_kind(deployment: Deployment, worker: WorkerSettings, seconds: float) -> MeasuredWorker:
+    assert worker.threads
+    spec = WorkerSpec(
+        "probe", Role.DECODE, deployment.model, worker, deployment.engine, ClusterKeys.generate()
+    )
+    engines = _engines(spec, worker.threads)
+    logger.info("Measuring %d engine(s) of %d thread(s) for %g s.", engines, worker.threads, seconds)
+    context, connections = multiprocessing.get_context("spawn"), []
+    with ExitStack() as stack:
+        for seed in range(engines):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_probe, args=(spec, seconds, seed, theirs), daemon=True)
+            with theirs:
+                process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            connections.append(stack.enter_context(ours))
+        timings = [_receive(connection) for connection in connections]
+    return MeasuredWorker(threads=worker.threads, gpu_layers=worker.gpu_layers, times=fit(timings))
+
+
+def _engines(spec: WorkerSpec, threads: int) -> int:
+    if spec.settings.gpu_layers:
+        return 1
+    model = spec.model
+    layout = plan_layout(model, spec.engine, spec.settings.kv_tokens, spec.settings.slots)
+    each_bytes = model.weights_bytes + model.scratch_bytes + layout.pool_bytes
+    affordable = int(_MEMORY_SHARE * psutil.virtual_memory().available / each_bytes)
+    return max(1, min(usable_cores() // threads, affordable, _MOST_ENGINES))
+
+
+def _probe(spec: WorkerSpec, seconds: float, seed: int, connection: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    assert spec.engine.context_tokens
+    answer: Timings | str
+    try:
+        answer = time_steps(
+            load_engine(spec)[0], spec.settings.slots, spec.engine.context_tokens, seconds, seed
+        )
+    except (EngineError, ModelError) as error:
+        answer = str(error)
+    with suppress(BrokenPipeError):
+        connection.send(answer)
+
+
+def _receive(connection: Connection) -> Timings:
+    try:
+        answer: Timings | str = connection.recv()
+    except EOFError:
+        answer = "an engine's process died. It may have run out of memory"
+    if isinstance(answer, str):
+        raise BatonError(f"Cannot measure this machine: {answer}.")
+    return answer
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.machine()

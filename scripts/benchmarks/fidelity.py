@@ -1,0 +1,99 @@
+"""The planner's simulation beside the real cluster, on the same requests.
+
+The machine is measured as `baton plan` measures it, before each seed's runs, because its speed drifts.
+Nothing from the real runs goes into the simulation.
+"""
+
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cluster.planning.blueprint import draw_up
+from cluster.planning.measurement import MEASURED_S, measure
+from cluster.planning.profile import Profile
+from cluster.planning.targets import Targets
+from cluster.planning.trial import Trial
+from cluster.planning.workload import Arrival, Workload
+from cluster.settings.schema import Settings
+from scripts.benchmarks import workloads
+from scripts.benchmarks.client import run_load
+from scripts.benchmarks.components.table import Row, Table, Target
+from scripts.benchmarks.figures import Limits, summarize
+from scripts.benchmarks.servers import serve_baton
+from scripts.benchmarks.workloads import Request
+
+_TOLERANCE = 0.2
+_WORKLOADS: dict[str, Callable[[Sequence[int], int], list[Request]]] = {
+    "mixed": workloads.mixed,
+    "saturate": workloads.saturate,
+}
+
+
+class Outcome(NamedTuple):
+    first_token_p50_ms: float
+    gap_p50_ms: float
+    tokens_per_s: float
+    gap_p99_ms: float
+    good: float
+
+
+_NAMES = ("Median first token, ms", "Median gap, ms", "Tokens a second", "p99 gap, ms", "Good requests")
+_JUDGED = 3
+
+
+def compare(model: Path, seeds: Sequence[int], out: Path) -> Table:
+    settings, words = Settings(model=str(model)), workloads.word_tokens(model)
+    pairs: dict[str, list[tuple[Outcome, Outcome]]] = {name: [] for name in _WORKLOADS}
+    for seed in seeds:
+        profile = measure(settings, MEASURED_S)
+        (out / f"profile-{seed}.json").write_text(profile.model_dump_json(indent=2))
+        for name, make in _WORKLOADS.items():
+            requests = make(words, seed)
+            pair = _real(model, requests, words, out), _simulated(settings, profile, requests)
+            print(f"{name}, seed {seed}:\n  real      {pair[0]}\n  simulated {pair[1]}", file=sys.stderr)
+            pairs[name].append(pair)
+    return tabulate(pairs)
+
+
+def tabulate(pairs: dict[str, list[tuple[Outcome, Outcome]]]) -> Table:
+    """Each pair is a seed's real and simulated outcome."""
+    rows = []
+    for workload, seeds in pairs.items():
+        for index, name in enumerate(_NAMES):
+            real, simulated = (statistics.median(pair[side][index] for pair in seeds) for side in (0, 1))
+            cells = [workload, name, f"{real:,.0f}", f"{simulated:,.0f}", "", ""]
+            target = None
+            if index < _JUDGED:
+                errors = ", ".join(f"{pair[1][index] / pair[0][index] - 1:+.0%}" for pair in seeds)
+                cells[-2:] = f"{simulated / real - 1:+.0%}", errors
+                target = Target(f"within {_TOLERANCE:.0%}", abs(simulated / real - 1) <= _TOLERANCE)
+            rows.append(Row(cells, target))
+    header = ["Workload", "Median over seeds", "Real", "Simulated", "Error", "By seed"]
+    return Table("The planner's simulation against the real cluster", header, rows)
+
+
+def _real(model: Path, requests: Sequence[Request], words: Sequence[int], logs: Path) -> Outcome:
+    with serve_baton(model, [], logs) as baton:
+        run_load([baton.port], [Request(0, tuple(words[:64]), 8)])
+        figures = summarize(run_load([baton.port], requests).answers, Limits(1))
+    return Outcome(
+        1000 * figures.first_token_p50_s,
+        figures.gap_p50_ms,
+        figures.output_tokens_per_s,
+        figures.gap_p99_ms,
+        figures.good,
+    )
+
+
+def _simulated(settings: Settings, profile: Profile, requests: Sequence[Request]) -> Outcome:
+    workload = Workload([Arrival(each.arrival_s, len(each.prompt), each.max_tokens) for each in requests])
+    result = Trial(draw_up(settings, profile), settings.replicas, workload, Targets()).run(to_the_end=True)
+    return Outcome(
+        1000 * result.first_token_p50_s,
+        1000 * result.gap_p50_s,
+        result.output_tokens_per_s,
+        1000 * result.gap_p99_s,
+        round(result.good_share * len(requests)),
+    )

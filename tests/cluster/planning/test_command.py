@@ -1,0 +1,101 @@
+import logging
+import signal
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from cluster.cli import app
+from cluster.errors import BatonError
+from cluster.planning.profile import read_profile
+from cluster.settings.loading import load_settings
+from tests.cluster.planning.machines import PROFILE
+
+SAVED = Path(__file__).with_name("profile-1.json")
+LIGHT = ("--lengths", "40:5", "--rate", "0.5", "--requests", "10")
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("cluster.cli.planning.configure_logging", lambda *_: None)
+
+    def run(*arguments, profile=SAVED):
+        result = CliRunner().invoke(
+            app, ["plan", "--profile", str(profile), *arguments], catch_exceptions=False
+        )
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    yield run
+    logging.getLogger("baton.status").setLevel(logging.NOTSET)
+
+
+def test_a_plan_gives_a_plot_and_settings_that_serve_takes(plan, tmp_path):
+    mix = ("--lengths", "500:30", "--rate", "1", "--requests", "16", "--gap-ms", "70", "--good-percent", "75")
+    output = plan(*mix, "--set", "decode.slots=16", "--set", "gateway.api_keys=secret-of-mine")
+    settings = load_settings(tmp_path / "baton-plan/baton.yaml")
+    assert settings.prefill.replicas >= 1
+    assert f"is {settings.prefill.replicas} prefill + {settings.decode.replicas} decode." in output
+    assert (settings.model, settings.decode.threads, settings.decode.slots) == ("made/up", 3, 16)
+    assert not settings.gateway.api_keys and "secret-of-mine" not in output and "not copied" in output
+    assert (tmp_path / "baton-plan/plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_light_load_gets_one_colocated_worker_even_if_the_settings_keep_roles_apart(plan, tmp_path):
+    settings = ("router.disaggregate=always", "autoscale.enabled=true", "autoscale.min_workers=2")
+    assert "colocated workers do better" in plan(*LIGHT, *(f"--set={each}" for each in settings))
+    planned = load_settings(tmp_path / "baton-plan/baton.yaml")
+    assert (planned.prefill.replicas, planned.decode.replicas, planned.autoscale.min_workers) == (0, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--lengths", "5:5"), "Give either --trace FILE, or --lengths and --rate"),
+        ((*LIGHT, "--trace", "x"), "Give either"),
+        (("--trace", "x", "--seed", "1"), "--seed has no effect"),
+        ((*LIGHT, "--measure", "5"), "--measure has no effect"),
+        ((*LIGHT, "--set", "decode.threads=8"), "decode.threads is 8, but the profile was measured with 3"),
+        ((*LIGHT, "--model", "other"), "model is other, but the profile was measured with made/up"),
+        ((*LIGHT, "--gap-ms", "10"), "No number of these workers .* 10 would have too long a gap"),
+        ((*LIGHT, "--scale-prompts", "150"), "No number of these workers .* first token late"),
+        ((*LIGHT, "--rate", "500", "--max-workers", "1"), "No cluster of up to 1 .* closest is 1 colocated"),
+        ((*LIGHT, "--out", str(SAVED)), "Cannot write"),
+    ],
+)
+def test_what_cannot_be_planned_is_explained(plan, arguments, message):
+    with pytest.raises(BatonError, match=message):
+        plan(*arguments)
+
+
+def test_the_settings_that_a_plan_reads_are_not_overwritten(plan, tmp_path):
+    (tmp_path / "baton.yaml").write_text("port: 1  # mine\n")
+    with pytest.raises(BatonError, match="would overwrite"):
+        plan(*LIGHT, "--config", "baton.yaml", "--out", ".")
+    assert "mine" in (tmp_path / "baton.yaml").read_text()
+
+
+def test_a_profile_of_version_1_opens_whole(tmp_path):
+    (tmp_path / "again.json").write_text(PROFILE.model_dump_json())
+    assert read_profile(SAVED) == read_profile(tmp_path / "again.json") == PROFILE
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "has version 2"),
+        ('"version": 1,', "", "no version"),
+        ("}}\n}", "", "is not a profile"),
+        ("0.006", "-1", "prefill: every time must be from 0"),
+        ("0.006", "NaN", "prefill"),
+        ("[4, 0.04]", "[1, 0.04]", "go upwards"),
+        ("[1, 0.02]", "[1, 0]", "must take some time"),
+        ('"threads"', '"thread"', "prefill.thread"),
+    ],
+)
+def test_a_damaged_profile_is_refused(tmp_path, old, new, message):
+    (tmp_path / "profile.json").write_text(SAVED.read_text().replace(old, new))
+    with pytest.raises(BatonError, match=message):
+        read_profile(tmp_path / "profile.json")

@@ -1,0 +1,55 @@
+import pytest
+
+from cluster.planning import report
+from cluster.planning.demand import Demand
+from cluster.planning.search import Search
+from cluster.planning.targets import Targets
+from cluster.planning.trial import Result
+from router.scaling.size import Size
+from workers.settings import Role
+
+
+def search(needs, colocated, guess, most=256):
+    """In a world where each stage serves as many requests as it has workers for."""
+
+    def simulate(size):
+        if size.prefill:
+            late, stalled = (max(0, 1 - size.of(role) / needs.of(role)) for role in Role)
+        else:
+            late, stalled = max(0, 1 - size.decode / colocated), 0
+        return Result(size, (1 - late) * (1 - stalled), late, stalled, 1, 1, 0.1, 0.1, 1, 1)
+
+    return Search(simulate, guess, Targets(good_share=1), most).run()
+
+
+@pytest.mark.parametrize("guess", [Demand(0.1, 0.1), Demand(2, 9), Demand(40, 3)])
+@pytest.mark.parametrize("needs", [Size(1, 1), Size(3, 2), Size(1, 9), Size(14, 3)])
+def test_the_smallest_split_is_found_from_any_guess(needs, guess):
+    findings = search(needs, needs.total + 3, guess)
+    assert (findings.best.size, findings.colocated.size) == (needs, Size(0, needs.total + 3))
+    assert (
+        list(report.verdict(findings, 256))[1] == f"With plain colocated workers, it takes {needs.total + 3}."
+    )
+
+
+def test_a_large_cluster_is_found_closely_in_few_simulations():
+    findings = search(Size(120, 80), 240, Demand(110, 70))
+    assert 200 <= findings.best.size.total <= 208
+    assert len(findings.tried) <= 45
+
+
+@pytest.mark.parametrize(("colocated", "most", "rival"), [(1, 256, "it takes 5"), (4, 4, "4 are not enough")])
+def test_colocated_workers_are_recommended_when_fewer_will_do(colocated, most, rival):
+    findings = search(Size(3, 2), colocated, Demand(2, 2), most)
+    assert findings.best.size == Size(0, colocated)
+    assert (
+        f"colocated workers do better here. With separate roles, {rival}."
+        in list(report.verdict(findings, most))[1]
+    )
+
+
+@pytest.mark.parametrize("most", [1, 2, 6])
+def test_no_cluster_beyond_the_limit_is_tried(most):
+    findings = search(Size(5, 5), 12, Demand(4, 4), most)
+    assert findings.best is None
+    assert max(result.size.total for result in findings.tried) == most
