@@ -11,8 +11,8 @@ from router.gateway.access import Access
 from router.monitor.activity import Activity
 from router.monitor.monitor import Monitor
 
-FRESH_S = 0.5
-"""For this long every reader gets the same bytes, so many open tabs cost no more than one or two."""
+FRESH_S = 0.9
+"""For this long every reader gets the same bytes, so many open tabs cost no more than one."""
 
 _PAGE = "index.html"
 # Not `mimetypes`, which follows the machine's own tables. Browsers refuse a module of the wrong type.

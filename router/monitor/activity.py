@@ -55,7 +55,7 @@ class Rates:
     handoff_bytes_per_s: float
     cached_share: float | None
     """Of the prompt tokens of the requests that ended."""
-    router_cpu_share: float
+    router_busy_share: float
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ and newcomers stand in `reserve`. So whoever lacks a seat is charged to whatever
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,7 +60,7 @@ def take_census(
     requests: Collection[Request],
     workers: Iterable[WorkerView],
     refused: int,
-    work_of: Callable[[str], Work],
+    work: Mapping[str, Work],
     now: float,
 ) -> Census:
     """`refused` got a 429 since the last census, and would otherwise stand in the router's queue."""
@@ -86,7 +86,9 @@ def take_census(
                 held_up[Cause(verdict, worker.id)] += count
         if its.unseated or _is_full(worker):
             is_crowded = any(seats[other].prompts > 1 for other in its.prompt_workers)
-            cause = Cause(_seat_cause(worker, its, is_slow, is_crowded, work_of), worker.id)
+            cause = Cause(
+                _seat_cause(worker, its, is_slow, is_crowded, work.get(worker.id, Work())), worker.id
+            )
             blocked.append(cause)
             if late := sum(_is_late(placement, now) for placement in its.unseated):
                 held_up[cause] += late
@@ -169,15 +171,13 @@ def _is_full(worker: WorkerView) -> bool:
     return worker.load.running + worker.load.reserved >= worker.profile.slots
 
 
-def _seat_cause(
-    worker: WorkerView, its: _Seats, is_slow: bool, is_crowded: bool, work_of: Callable[[str], Work]
-) -> Verdict:
+def _seat_cause(worker: WorkerView, its: _Seats, is_slow: bool, is_crowded: bool, work: Work) -> Verdict:
     """More seats help only if those who hold them are not themselves waiting for something."""
     if its.stalled_arrivals + its.stalled_departures > (its.streams + its.prompts) / 2:
         return Verdict.HANDOFF
-    if is_slow and is_crowded:
-        work = work_of(worker.id)
-        return Verdict.PREFILL if work.prefill_s > work.decode_s else Verdict.DECODE
+    # Paused requests may be computed again, which looks like prefill.
+    if work.prefill_s > work.decode_s and not worker.load.paused:
+        return Verdict.PREFILL
     if is_slow:
         return Verdict.DECODE
     if is_crowded:

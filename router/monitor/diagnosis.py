@@ -55,7 +55,7 @@ def diagnose(evidence: Evidence) -> Bottleneck:
     if not any(worker.state is State.READY for worker in evidence.workers.values()):
         return _no_workers(evidence, lost)
     findings, counts = _findings(evidence), evidence.recent.counts
-    if evidence.recent.cpu_share >= _BUSY_ROUTER:
+    if evidence.recent.busy_share >= _BUSY_ROUTER:
         # Every stage looks slow to a router that hears of it late.
         bottleneck, findings = _router(evidence), []
     elif counts.abandoned_handoffs > counts.handoffs:
@@ -111,7 +111,7 @@ def _stage(finding: _Finding, evidence: Evidence) -> Bottleneck:
     match finding.verdict:
         case Verdict.PREFILL:
             rate = evidence.recent.counts.computed_tokens / evidence.recent.span_s
-            fact = f"Prompts arrive faster than the {rate:,.0f} tokens/s that are being computed."
+            fact = f"Prompts wait for their turn, while the cluster computes {rate:,.0f} tokens/s."
             advice = _add_workers(evidence, "prefill", "decode")
         case Verdict.DECODE:
             step_s = max(census.stream_steps_s.get(worker.id, 0.0) for census in evidence.censuses)
@@ -145,7 +145,7 @@ def _add_workers(evidence: Evidence, role: str, other_role: str) -> str:
     others = [w for w in evidence.workers.values() if w.state is State.READY and w.role == other_role]
     works = [evidence.recent.work.get(worker.id, Work()) for worker in others]
     busy_s = sum(work.prefill_s + work.decode_s for work in works)
-    advice = f"Add {role} workers: raise `{role}.replicas`."
+    advice = f"Add {role} workers with `baton scale --{role} N`."
     if others and (share := busy_s / len(others) / evidence.recent.span_s) < _SPARE_SHARE:
         advice += f" The {other_role} pool is only {share:.0%} busy, so some of its capacity could move over."
     return advice
@@ -155,8 +155,8 @@ def _router(evidence: Evidence) -> Bottleneck:
     return Bottleneck(
         Verdict.ROUTER,
         "The router is the bottleneck",
-        f"Its event loop takes {evidence.recent.cpu_share:.0%} of a core, and cannot use a second one.",
-        "More workers will not help. Give the router a faster core, or divide the traffic between clusters.",
+        f"Its event loop is busy {evidence.recent.busy_share:.0%} of the time, and can use only one core.",
+        "More workers will not help. Give it a fast core of its own, or split the traffic over clusters.",
     )
 
 
@@ -224,7 +224,7 @@ def _nearest_limit(evidence: Evidence) -> str:
         "the number of slots, with {:.0%} taken": fmean(
             (w.load.running + w.load.reserved) / w.profile.slots for w in decode
         ),
-        "the router, at {:.0%} of a core": recent.cpu_share,
+        "the router, which is busy {:.0%} of the time": recent.busy_share,
     }
     words, share = max(shares.items(), key=lambda item: item[1])
     return f"Nearest to its limit is {words.format(min(1, share))}." if share >= _SPARE_SHARE else ""

@@ -1,7 +1,6 @@
 """Hears what the router does, and sums it up. All calls happen on the event loop's thread."""
 
 import math
-import time
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from router.core.core import RouterCore
 from router.core.ports import HandOffAbandoned, HandOffCompleted, Observation
 from router.core.view import State, WorkerView
 from router.monitor.activity import Activity, Rates, WorkerActivity
+from router.monitor.busy import busy_s
 from router.monitor.census import Census, take_census
 from router.monitor.diagnosis import Evidence, diagnose
 from router.monitor.histogram import BOUNDS_S, percentiles
@@ -24,12 +24,12 @@ _CENSUS_INTERVAL_S = 1.0
 
 class Monitor:
     def __init__(
-        self, core: RouterCore, clock: Callable[[], float], cpu_clock: Callable[[], float] = time.thread_time
+        self, core: RouterCore, clock: Callable[[], float], busy_clock: Callable[[], float] = busy_s
     ) -> None:
         self._core = core
         self.clock = clock
         self._origin_s = clock()
-        self._periods = Periods(self._origin_s, cpu_clock)
+        self._periods = Periods(self._origin_s, busy_clock)
         self._links = Links(self._origin_s)
         self._traces = Traces(self._origin_s)
         self._censuses: deque[Census] = deque(maxlen=round(RECENT_S / _CENSUS_INTERVAL_S))
@@ -109,9 +109,7 @@ class Monitor:
         requests, workers = self._core.requests.values(), self._core.members.live.values()
         refused, self._refused_since_census = self._refused_since_census, 0
         self._next_census_s = now + _CENSUS_INTERVAL_S
-        self._censuses.append(
-            take_census(requests, workers, refused, lambda name: self._periods.work(name, now), now)
-        )
+        self._censuses.append(take_census(requests, workers, refused, self._periods.recent(now).work, now))
 
 
 def _rates(recent: Recent) -> Rates:
@@ -122,16 +120,16 @@ def _rates(recent: Recent) -> Rates:
         output_tokens_per_s=round(recent.output_tokens / span_s, 1),
         handoff_bytes_per_s=round(counts.handoff_bytes / span_s),
         cached_share=round(counts.cached_tokens / counts.prompt_tokens, 3) if counts.prompt_tokens else None,
-        router_cpu_share=round(recent.cpu_share, 3),
+        router_busy_share=round(recent.busy_share, 3),
     )
 
 
 def _worker(worker: WorkerView, recent: Recent) -> WorkerActivity:
     status = worker.status()
     work = (worker.state is not State.LOST and recent.work.get(worker.id)) or Work()
-    busy_s, steps = work.prefill_s + work.decode_s, max(1, work.steps)
+    worked_s, steps = work.prefill_s + work.decode_s, max(1, work.steps)
     # A step is counted when it ends, and may have begun before the span.
-    span_s = max(recent.span_s, busy_s)
+    span_s = max(recent.span_s, worked_s)
     return WorkerActivity(
         status.id,
         status.role,
@@ -149,5 +147,5 @@ def _worker(worker: WorkerView, recent: Recent) -> WorkerActivity:
         prefill_share=round(work.prefill_s / span_s, 3),
         decode_share=round(work.decode_s / span_s, 3),
         batch_tokens=round(work.tokens / steps, 1),
-        step_ms=round(1000 * busy_s / steps, 1),
+        step_ms=round(1000 * worked_s / steps, 1),
     )

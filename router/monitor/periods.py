@@ -40,8 +40,8 @@ class Counts:
 class Period:
     start_s: float
     opened_s: float
-    """When its first event came, and `cpu_s` was read."""
-    cpu_s: float
+    """When its first event came, and `busy_s` was read."""
+    busy_s: float
     first_tokens: list[int] = field(default_factory=new_counts)
     gaps: list[int] = field(default_factory=new_counts)
     counts: Counts = field(default_factory=Counts)
@@ -53,19 +53,19 @@ class Recent:
     """The sum of the last few periods."""
 
     span_s: float
-    cpu_share: float
+    busy_share: float
     output_tokens: int
     counts: Counts
     work: dict[str, Work]
 
 
 class Periods:
-    def __init__(self, now: float, cpu_clock: Callable[[], float]) -> None:
+    def __init__(self, now: float, busy_clock: Callable[[], float]) -> None:
         self._origin_s = now
-        self._cpu_clock = cpu_clock
+        self._busy_clock = busy_clock
         self.current = Period(now, now, 0.0)
         self.end_s = now
-        """When `current` is over. The first is at once, since the CPU clock is that of the loop's thread."""
+        """When `current` is over. The first is at once: only the loop's thread can read its busy clock."""
         self._periods: deque[Period] = deque(maxlen=round(MINUTE_S / PERIOD_S) + 1)
         self._points: deque[Point] = deque(maxlen=round(HISTORY_S / PERIOD_S))
 
@@ -74,7 +74,7 @@ class Periods:
             if point := self._point(self.current, self.end_s):
                 self._points.append(point)
             start_s = now - (now - self._origin_s) % PERIOD_S
-            self.current, self.end_s = Period(start_s, now, self._cpu_clock()), start_s + PERIOD_S
+            self.current, self.end_s = Period(start_s, now, self._busy_clock()), start_s + PERIOD_S
             self._periods.append(self.current)
         return self.current
 
@@ -87,9 +87,6 @@ class Periods:
         self.at(now)
         return [point for point in self._points if self._origin_s + point.at_s > now - HISTORY_S]
 
-    def work(self, worker_id: str, now: float) -> Work:
-        return _sum([p.work[worker_id] for p in self.within(RECENT_S, now) if worker_id in p.work])
-
     def recent(self, now: float) -> Recent:
         periods = self.within(RECENT_S, now)
         span_s = max(PERIOD_S, now - periods[0].start_s)
@@ -99,7 +96,7 @@ class Periods:
                 parts[worker_id].append(work)
         return Recent(
             span_s,
-            min(1.0, (self._cpu_clock() - periods[0].cpu_s) / max(PERIOD_S, now - periods[0].opened_s)),
+            min(1.0, (self._busy_clock() - periods[0].busy_s) / max(PERIOD_S, now - periods[0].opened_s)),
             sum(sum(period.first_tokens) + sum(period.gaps) for period in periods),
             Counts(*(sum(getattr(period.counts, name) for period in periods) for name in Counts.__slots__)),
             {worker_id: _sum(works) for worker_id, works in parts.items()},

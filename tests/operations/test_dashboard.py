@@ -12,10 +12,8 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from io import BytesIO
 
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from cluster.models import DEFAULT_MODEL
@@ -26,7 +24,9 @@ from tests.operations.browser import chromium, page_of
 KEY, ADMIN_KEY = "secret-of-a-client", "secret-of-the-admin"
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
 PICTURE = os.environ.get("DASHBOARD_PICTURE")
-PICTURE_LOAD_S = 55
+PICTURE_LOAD_S = 45
+CHATS, DOCUMENTS = [(32, 50), (64, 24), (40, 80)], [(260, 16), (130, 30), (190, 12)]
+PICTURE_LOAD = [shapes[turn:] + shapes[:turn] for shapes in (CHATS, DOCUMENTS) for turn in range(3)]
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -72,6 +72,13 @@ def send(page, prompt, max_tokens):
     page.get_by_role("button", name="Send").click()
 
 
+def add_to_requests(page, **fields):
+    """Those that the page does not offer."""
+    page.route(
+        "**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | fields)
+    )
+
+
 def activity(cluster):
     return cluster.http.get("/v1/cluster/activity").raise_for_status().json()
 
@@ -114,6 +121,7 @@ def test_it_shows_nothing_until_it_has_a_key_which_lasts_for_the_tab(page, clust
 
 def test_a_prompt_shows_its_answer_and_path_and_can_be_stopped(page, cluster):
     sign_in(page, cluster.url)
+    add_to_requests(page, temperature=0)
     send(page, "Name a colour, Zaphod.", 8)
     expect(page.locator("#answer-status")).to_contain_text("first after")
     assert page.locator("#answer").inner_text().strip()
@@ -124,9 +132,7 @@ def test_a_prompt_shows_its_answer_and_path_and_can_be_stopped(page, cluster):
     send(page, "Hello", 10**6)
     expect(page.locator("#answer-status.error")).to_contain_text("tokens")
 
-    # The page offers no way to forbid an early end, and Stop needs an answer that goes on.
-    endless = {"ignore_eos": True}
-    page.route("**/completions", lambda r: r.continue_(post_data=r.request.post_data_json | endless))
+    add_to_requests(page, ignore_eos=True)
     send(page, "Tell a story.", 3000)
     expect(page.locator("#answer")).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()
@@ -136,11 +142,7 @@ def test_a_prompt_shows_its_answer_and_path_and_can_be_stopped(page, cluster):
 
 def test_a_mixed_load_fills_every_panel_in_both_schemes_and_on_a_phone(page, cluster):
     sign_in(page, cluster.url)
-    chats, documents = [(40, 90), (64, 40), (32, 140)], [(520, 24), (300, 60)]
-    shapes = (
-        [chats, chats[1:], chats[::-1], documents, documents[::-1], chats[:2]] if PICTURE else [[(32, 8)]] * 2
-    )
-    with clients(cluster, *shapes):
+    with clients(cluster, *(PICTURE_LOAD if PICTURE else [[(32, 8)], [(96, 4)]])):
         expect(page.locator("#links .flow")).to_have_count(2)
         expect(page.locator("#handoffs")).to_contain_text("prefill-0 → decode-1")
         for chart in ("#first-token", "#gap"):
@@ -162,12 +164,13 @@ def test_a_mixed_load_fills_every_panel_in_both_schemes_and_on_a_phone(page, clu
 
 
 def take_picture(page):
-    page.wait_for_timeout(1000 * (PICTURE_LOAD_S - 10))
-    send(page, "What is a relay race?", 80)
+    page.wait_for_timeout(1000 * PICTURE_LOAD_S)
+    add_to_requests(page, temperature=0)
+    send(page, "What is a relay race?", 60)
     expect(page.locator("#answer-status")).to_contain_text("first after")
-    expect(page.locator(".meter .reserved:not([style='width: 0%;'])").first).to_be_visible()
+    expect(page.locator("#verdict")).to_have_text("Prefill is the bottleneck")
     page.locator("#prompt").blur()
-    Image.open(BytesIO(page.screenshot(full_page=True))).save(PICTURE, optimize=True)
+    page.screenshot(path=PICTURE, full_page=True)
 
 
 def test_text_stays_text_behind_a_path_prefix(page, cluster):

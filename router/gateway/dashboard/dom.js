@@ -15,13 +15,24 @@ export const html = (tag, attributes = {}, ...children) => fill(document.createE
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Leaves what has not changed alone, so that a selection, a tooltip or an animation outlives a refresh. */
+function patch(present, wanted) {
+  if (present.isEqualNode(wanted)) return;
+  if (present.nodeName !== wanted.nodeName || present instanceof Text) return present.replaceWith(wanted);
+  for (const name of present.getAttributeNames()) if (!wanted.hasAttribute(name)) present.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) {
+    if (name === "style") present.style.cssText = value;
+    else if (present.getAttribute(name) !== value) present.setAttribute(name, value);
+  }
+  show(present, [...wanted.childNodes]);
+}
+
+/** Keeps the elements that are there, so that a selection, a tooltip or an animation outlives a refresh. */
 export function show(parent, children) {
-  const nodes = children.map((child) => (typeof child === "string" ? new Text(child) : child));
-  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
   const present = [...parent.childNodes];
-  nodes.forEach((node, index) => {
-    if (!present[index]) parent.append(node);
-    else if (!present[index].isEqualNode(node)) present[index].replaceWith(node);
+  children.forEach((child, index) => {
+    const wanted = typeof child === "string" ? new Text(child) : child;
+    if (present[index]) patch(present[index], wanted);
+    else parent.append(wanted);
   });
 }

@@ -25,7 +25,7 @@ function drawPath(served, streamedMs) {
   hasFinalPath = true;
   const hasMoved = served.handoff_bytes > 0 || served.handoff_ms > 0;
   show(byId("path"), [
-    stop("queue", "and reserve", served.queue_ms),
+    stop("queue", "with reserve", served.queue_ms),
     stop("prefill", served.prefill_worker, served.prefill_ms),
     ...(hasMoved ? [stop("handoff", bytes(served.handoff_bytes), served.handoff_ms)] : []),
     ...(served.decode_worker ? [stop("decode", served.decode_worker, Math.max(0, streamedMs - served.handoff_ms))] : []),

@@ -27,7 +27,7 @@ export function drawSummary({ bottleneck, stages, rates }) {
     "Requests/s": number(rates.requests_per_s),
     "KV handed off": `${bytes(rates.handoff_bytes_per_s)}/s`,
     "Prefix cache hits": rates.cached_share === null ? "–" : percent(rates.cached_share),
-    "Router CPU": percent(rates.router_cpu_share),
+    "Router busy": percent(rates.router_busy_share),
   };
   show(byId("rates"), Object.entries(figures).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
 }

@@ -40,7 +40,7 @@ function axis(range_s) {
 }
 
 export function drawTimeline({ requests }, ownId) {
-  const legend = Object.entries(STAGES).flatMap(([stage, name]) => [html("i", { "data-stage": stage }), name]);
+  const legend = Object.entries(STAGES).map(([stage, name]) => html("span", {}, html("i", { "data-stage": stage }), name));
   show(document.querySelector("#timeline .legend"), legend);
   if (!requests.length) return show(byId("traces"), [html("p", { class: "empty" }, "No request yet")]);
   const originOf = (trace) => startOf(byId("align").checked ? trace : requests[0]);

@@ -1,10 +1,11 @@
 // A card for each worker, in the column of its present role.
 
 import { byId, html, show } from "./dom.js";
-import { compact, duration, length, number, percent } from "./format.js";
+import { compact, count, duration, length, number, percent } from "./format.js";
 import { drawHandoffs } from "./handoffs.js";
 
-const ROOMY_POOL = 4;
+const MOST_ROOMY = 3;
+const MOST_DENSE = 12;
 
 const meter = (title, parts) =>
   html("div", { class: "meter", role: "img", title, "aria-label": title },
@@ -12,11 +13,12 @@ const meter = (title, parts) =>
 
 const row = (name, bar, value) => [html("span", {}, name), bar, html("span", { class: "value" }, value)];
 
-function batchOf(worker) {
+function requestsOf(worker) {
   const others = ["reserved", "waiting", "paused"].filter((name) => worker[name]).map((name) => `${worker[name]} ${name}`);
-  const step = worker.step_ms ? [`${number(worker.batch_tokens)} tok in ${duration(worker.step_ms)}`] : [];
-  return [`${worker.running} running`, ...others, ...step].join(" · ");
+  return [`${worker.running} running`, ...others].join(" · ");
 }
+
+const batchOf = (worker) => (worker.step_ms ? `${count(worker.batch_tokens, "token")} a step, in ${duration(worker.step_ms)}` : "–");
 
 function card(worker) {
   const { kv_used, kv_reserved, kv_cached, kv_total, running, reserved, slots, prefill_share, decode_share } = worker;
@@ -34,12 +36,15 @@ function card(worker) {
     [{ "data-stage": "prefill" }, prefill_share],
     [{ "data-stage": "decode" }, decode_share],
   ]);
-  return html("article", { class: "worker", "data-worker": worker.id, "data-state": worker.state },
+  const title = [`${worker.id} on ${worker.node}: ${worker.state}`, requestsOf(worker), batchOf(worker), time.title, cells.title].join("\n");
+  return html("article", { class: "worker", title, "data-worker": worker.id, "data-state": worker.state },
     html("div", { class: "name" },
-      html("b", { title: `On ${worker.node}` }, worker.id),
+      html("b", {}, worker.id),
       html("span", { class: "role", "data-stage": worker.role }, worker.role),
       html("span", { class: "state" }, worker.state)),
-    html("div", { class: "batch", title: "Its requests, and the tokens and time of a mean step" }, batchOf(worker)),
+    html("div", { class: "requests" }, requestsOf(worker)),
+    html("span", {}, "Batch"),
+    html("span", { class: "batch" }, batchOf(worker)),
     ...row("Busy", time, percent(prefill_share + decode_share)),
     ...row("Slots", seats, `${running + reserved} / ${slots}`),
     ...row("KV", cells, `${compact(kv_used)} / ${compact(kv_total)}`));
@@ -49,7 +54,8 @@ export function drawWorkers(activity) {
   // In a long list, those that need attention must not be out of sight.
   const workers = activity.workers.toSorted((a, b) => (b.state === "lost") - (a.state === "lost"));
   const pools = ["prefill", "decode"].map((role) => [role, workers.filter((worker) => worker.role === role)]);
-  byId("pools").classList.toggle("dense", pools.some(([, pool]) => pool.length > ROOMY_POOL));
+  const largest = Math.max(...pools.map(([, pool]) => pool.length));
+  byId("pools").className = largest > MOST_DENSE ? "tiled" : largest > MOST_ROOMY ? "dense" : "";
   for (const [role, pool] of pools) {
     show(byId(`${role}-pool`), pool.length ? pool.map(card) : [html("p", { class: "empty" }, `No ${role} worker`)]);
   }

@@ -1,3 +1,4 @@
+import time
 from dataclasses import astuple
 from itertools import pairwise
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 from router.backend import Outcome, Stage
+from router.monitor.busy import busy_s
 from router.monitor.periods import HISTORY_S, PERIOD_S
 from router.monitor.traces import MOST_TRACES
 from tests.router.core.clusters import record, served
@@ -41,6 +43,16 @@ def test_workers_show_reservations_and_what_their_time_went_to():
     assert prefill.prefill_share > 0.9 and prefill.decode_share == decode.prefill_share == 0
     assert 0 < decode.decode_share < 0.2 and prefill.batch_tokens == pytest.approx(32, rel=0.1)
     assert [trace.outcome for trace in activity.requests].count(None) == 1
+
+
+@pytest.mark.parametrize(("statistics", "waited_s"), [("7 5000000000 3\n", 5), (None, 0)])
+def test_the_wait_for_a_core_counts_as_busy_where_it_is_known(monkeypatch, tmp_path, statistics, waited_s):
+    path = tmp_path / "schedstat"
+    if statistics:
+        path.write_text(statistics)
+    monkeypatch.setattr("router.monitor.busy._SCHEDULER_STATISTICS", path)
+    monkeypatch.setattr(time, "thread_time", lambda: 2.0)
+    assert busy_s() == 2 + waited_s
 
 
 def test_a_new_role_shows():

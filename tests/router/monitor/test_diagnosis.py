@@ -62,7 +62,13 @@ def test_too_many_prompts_are_charged_to_prefill_wherever_they_wait(mode):
     cluster = cluster_of(mode)
     cluster.offer(4, 10, 160, 4)
     assert verdicts(cluster, 5) == {Verdict.PREFILL}
-    assert "`prefill.replicas`" in cluster.bottleneck().advice
+    assert "`baton scale --prefill N`" in cluster.bottleneck().advice
+
+
+def test_workers_that_spend_their_time_on_prompts_do_not_lack_slots_though_streams_hold_them():
+    cluster = cluster_of("auto")
+    cluster.offer(2.5, 30, 100, 20)
+    assert verdicts(cluster, 20, 8) == {Verdict.PREFILL}
 
 
 def test_reservations_that_fill_the_decode_worker_are_not_mistaken_for_a_lack_of_slots():
@@ -81,7 +87,7 @@ def test_too_many_streams_are_charged_to_decode(mode):
     cluster.offer(8, 3, 4, 100)
     assert verdicts(cluster, 4) == {Verdict.DECODE}
     bottleneck = cluster.bottleneck()
-    assert "gap target of 100 ms" in bottleneck.evidence and "`decode.replicas`" in bottleneck.advice
+    assert "gap target of 100 ms" in bottleneck.evidence and "--decode N" in bottleneck.advice
 
 
 @either_mode
@@ -155,7 +161,7 @@ def test_offline_work_is_judged_only_while_it_is_alone():
 
 def test_a_busy_router_goes_before_the_stages_that_it_makes_look_slow():
     cluster = cluster_of()
-    cluster.router_cpu_share = 0.95
+    cluster.router_busy_share = 0.95
     cluster.offer(4, 5, 160, 4)
     bottleneck = cluster.bottleneck(5)
     assert (bottleneck.verdict, bottleneck.notes) == (Verdict.ROUTER, ())

@@ -8,10 +8,10 @@ from workers.wire import messages as wire
 class Watched(Cluster):
     def __init__(self, *specs, **router):
         self.monitor = None
-        self.router_cpu_share = 0.0
+        self.router_busy_share = 0.0
         super().__init__(*specs, **router)
         timeline = self.timeline
-        self.monitor = Monitor(self.core, lambda: timeline.now, lambda: self.router_cpu_share * timeline.now)
+        self.monitor = Monitor(self.core, lambda: timeline.now, lambda: self.router_busy_share * timeline.now)
 
     def offer(self, per_s, seconds, *shape, **urgency):
         """Requests at a steady rate from now on. `shape` is the prompt and `max_tokens`."""
