@@ -1,5 +1,6 @@
 import logging
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from cluster.cli import app
 from cluster.errors import BatonError
 from cluster.planning.profile import read_profile
 from cluster.settings.loading import load_settings
-from tests.cluster.planning.machines import PROFILE
+from tests.cluster.planning.machines import PROFILE, TIMES, WORKER
 
 SAVED = Path(__file__).with_name("profile-1.json")
 LIGHT = ("--lengths", "40:5", "--rate", "0.5", "--requests", "10")
@@ -33,10 +34,12 @@ def plan(tmp_path, monkeypatch):
 
 
 def test_a_plan_gives_a_plot_and_settings_that_serve_takes(plan, tmp_path):
-    mix = ("--lengths", "500:30", "--rate", "1", "--requests", "16", "--gap-ms", "70", "--good-percent", "75")
-    output = plan(*mix, "--set", "decode.slots=16", "--set", "gateway.api_keys=secret-of-mine")
+    quick = WORKER.model_copy(update={"gpu_layers": -1, "times": replace(TIMES, tiled_token_s=1e-4)})
+    (tmp_path / "quick.json").write_text(PROFILE.model_copy(update={"prefill": quick}).model_dump_json())
+    own = ("--set", "decode.slots=16", "--set", "gateway.api_keys=secret-of-mine")
+    output = plan("--lengths", "500:8", "--rate", "1", "--requests", "16", *own, profile="quick.json")
     settings = load_settings(tmp_path / "baton-plan/baton.yaml")
-    assert settings.prefill.replicas >= 1
+    assert (settings.prefill.replicas, settings.prefill.gpu_layers) == (1, -1)
     assert f"is {settings.prefill.replicas} prefill + {settings.decode.replicas} decode." in output
     assert (settings.model, settings.decode.threads, settings.decode.slots) == ("made/up", 3, 16)
     assert not settings.gateway.api_keys and "secret-of-mine" not in output and "not copied" in output
