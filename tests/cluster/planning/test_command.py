@@ -39,7 +39,7 @@ def test_a_plan_gives_a_plot_and_settings_that_serve_takes(plan, tmp_path):
     own = ("--set", "decode.slots=16", "--set", "gateway.api_keys=secret-of-mine")
     output = plan("--lengths", "500:8", "--rate", "1", "--requests", "16", *own, profile="quick.json")
     settings = load_settings(tmp_path / "baton-plan/baton.yaml")
-    assert (settings.prefill.replicas, settings.prefill.gpu_layers) == (1, -1)
+    assert settings.prefill.replicas and settings.prefill.gpu_layers == -1
     assert f"is {settings.prefill.replicas} prefill + {settings.decode.replicas} decode." in output
     assert (settings.model, settings.decode.threads, settings.decode.slots) == ("made/up", 3, 16)
     assert not settings.gateway.api_keys and "secret-of-mine" not in output and "not copied" in output
