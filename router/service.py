@@ -181,6 +181,8 @@ class RouterService:
                 event = _event("worker_refused", worker=worker_id, reason=reason)
                 _log.error("%s is turned away: %s", worker_id, reason, extra=event)
                 self.refusals[worker_id] = reason
+            case ports.WorkerLost(worker_id, _, 0) if self.scaler.is_removing(worker_id):
+                _log.info("%s has left", worker_id, extra=_event("worker_left", worker=worker_id))
             case ports.WorkerLost(worker_id, reason, requests):
                 event = _event("worker_lost", worker=worker_id, reason=reason, requests=requests)
                 _log.warning(

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from cluster.cli import batch, operating, scaling, serving
+from cluster.cli import batch, operating, planning, scaling, serving
 from cluster.errors import BatonError
 from cluster.runtime.environment import SINGLE_THREADED_LIBRARIES
 from cluster.shadowing import import_own_packages
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serving.serve, serving.run, batch.batch, serving.pull):
+for command in (serving.serve, serving.run, batch.batch, serving.pull, planning.plan):
     app.command()(command)
 for operation in (operating.status, scaling.scale, operating.drain, operating.down):
     app.command()(operation)

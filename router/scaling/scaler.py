@@ -41,6 +41,12 @@ class Scaler:
     def is_busy(self) -> bool:
         return self._task is not None and not self._task.done()
 
+    def is_removing(self, worker_id: str) -> bool:
+        latest = self.latest
+        if latest is None or latest.state is not ScalingState.DRAINING:
+            return False
+        return worker_id not in Size(latest.prefill, latest.decode).ids()
+
     def open(self, autoscale: AutoscaleSettings, *, after_restart: bool = False) -> None:
         """A deployment has converged. Its workers start out in the roles that their ids say."""
         self._refusal = None

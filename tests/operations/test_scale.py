@@ -4,13 +4,15 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import httpx
+import psutil
 import pytest
 
 from cluster import api
-from tests.e2e.harness import BATON, Cluster, baton, environment, wait_until
+from tests.e2e.harness import BATON, ROOT, Cluster, baton, environment, wait_until
 from tests.e2e.traffic import COUNT, Stream, complete, continuation, counting
 from tests.multinode.site import under_load
 
@@ -34,7 +36,7 @@ def ready_roles(cluster):
 def worker_processes(cluster):
     found = []
     for process in cluster.processes():
-        with suppress(Exception):
+        with suppress(psutil.Error):
             found += [process] if "WorkerActor" in " ".join(process.cmdline()) else []
     return found
 
@@ -87,6 +89,7 @@ def test_it_grows_and_shrinks_under_load_and_through_router_restarts(cluster):
     assert stream.baton["decode_worker"] == "prefill-0"
     assert cluster.worker_pids() == {"prefill-0": pids["prefill-0"]}
     assert "0 decode, by the operator: done" in baton("status", "--url", cluster.url).stdout
+    assert [record["worker"] for record in records(cluster, "worker_left")] == ["decode-0"]
     stages = [record["state"] for record in records(cluster, "scaling")]
     assert stages == ["starting", "done", "starting", "failed", "draining", "done"]
 
@@ -138,3 +141,17 @@ def test_the_autoscaler_adds_a_worker_under_load(model_path):
         assert len(ready_roles(cluster)) == 2
         assert cluster.status()["scaling"]["by"] == "autoscaler"
         assert records(cluster, "resize_decided")[0]["reason"]
+
+
+def test_the_charts_deployer_asks_to_keep_the_scale(tmp_path):
+    (settings := tmp_path / "settings.yaml").touch()
+    # The command ends the deployer, which would otherwise go on to watch a gateway.
+    report = (
+        "from cluster.settings.loading import load_settings as load; print(load().keep_scale, flush=True)"
+    )
+    command = [sys.executable, "-c", f"{report}; import os; os.kill(os.getppid(), 15); os.read(0, 1)"]
+    deployer = [sys.executable, ROOT / "helm/baton/files/keep_applied.py", settings, "0", *command]
+    with subprocess.Popen(
+        deployer, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        assert process.stdout.read() == b"True\n"
