@@ -18,9 +18,9 @@ from workers.scheduling.blocks import BLOCK_TOKENS
 PATIENCE_S = 1.0
 _SLOWDOWN = 1.5
 """With `PATIENCE_S`, the router's own first-token target."""
-_HANDOFF_STEPS = 4
-"""KV is imported between steps, so a hand-off may take a few of the receiver's."""
-_LEAST_HANDOFF_S = 0.25
+_PAUSE_STEPS = 4
+"""A stream may stand still for a few steps, as when its KV waits to be imported between two."""
+_LEAST_PAUSE_S = 0.25
 
 
 class Cause(NamedTuple):
@@ -81,6 +81,10 @@ def take_census(
             (Verdict.HANDOFF, its.stalled_arrivals),
             (Verdict.KV_MEMORY, paused),
             (Verdict.DECODE, is_slow * (its.streams - paused)),
+            (
+                Verdict.PREFILL if its.prompts else Verdict.DECODE,
+                0 if is_slow else its.stalled_streams - paused,
+            ),
         ):
             if count:
                 held_up[Cause(verdict, worker.id)] += count
@@ -98,8 +102,8 @@ def take_census(
     return Census(now, len(judged), bool(judged) and not online, dict(held_up), steps_s)
 
 
-def handoff_allowance_s(receiver: WorkerView) -> float:
-    return max(_LEAST_HANDOFF_S, _HANDOFF_STEPS * receiver.load.target_step_s)
+def allowed_pause_s(worker: WorkerView) -> float:
+    return max(_LEAST_PAUSE_S, _PAUSE_STEPS * worker.load.target_step_s)
 
 
 def _sort(requests: Iterable[Request], now: float) -> tuple[dict[WorkerView, _Seats], int]:
@@ -112,14 +116,15 @@ def _sort(requests: Iterable[Request], now: float) -> tuple[dict[WorkerView, _Se
             unplaced += _waits_since_s(request) < overdue_s
         elif not holder.is_decoding:
             _sort_prompt(holder, target, seats, now)
-        elif target and holder.is_leaving and now - request.last_token_s > handoff_allowance_s(target.worker):
+        elif target and holder.is_leaving and now - request.last_token_s > allowed_pause_s(target.worker):
             seats[target.worker].stalled_arrivals += 1
             seats[holder.worker].stalled_departures += 1
         else:
             its = seats[holder.worker]
             its.streams += 1
             its.cells += request.progress
-            its.stalled_streams += request.last_token_s < overdue_s
+            if request.last_token_s < overdue_s:
+                its.stalled_streams += now - request.last_token_s > allowed_pause_s(holder.worker)
     return seats, unplaced
 
 

@@ -108,13 +108,16 @@ def _stage(finding: _Finding, evidence: Evidence) -> Bottleneck:
     load, profile = worker.load, worker.profile
     # A worker keeps the settings of the pool that it was started in.
     section = profile.role.value
+    step_s = max(census.stream_steps_s.get(worker.id, 0.0) for census in evidence.censuses)
     match finding.verdict:
         case Verdict.PREFILL:
             rate = evidence.recent.counts.computed_tokens / evidence.recent.span_s
             fact = f"Prompts wait for their turn, while the cluster computes {rate:,.0f} tokens/s."
             advice = _add_workers(evidence, "prefill", "decode")
+        case Verdict.DECODE if step_s <= load.target_step_s:
+            fact = f"Streams stand still on {worker.id}, though they are not too many for it."
+            advice = f"Look at that worker's machine, {profile.node}, and at its log."
         case Verdict.DECODE:
-            step_s = max(census.stream_steps_s.get(worker.id, 0.0) for census in evidence.censuses)
             fact = (
                 f"On {worker.id} the streams alone take {1000 * step_s:,.0f} ms a step, "
                 f"against a gap target of {1000 * load.target_step_s:,.0f} ms."

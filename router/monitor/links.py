@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from router.core.ports import HandOffCompleted
 from router.core.view import WorkerView
 from router.monitor.activity import Link
-from router.monitor.census import handoff_allowance_s
+from router.monitor.census import allowed_pause_s
 from router.monitor.periods import MINUTE_S, RECENT_S
 
 _KEPT = 256
@@ -41,6 +41,6 @@ class Links:
         slow: defaultdict[str, float] = defaultdict(float)
         for at_s, handoff in self._latest:
             receiver, wait_s = workers.get(handoff.receiver_id), handoff.wait_s or 0.0
-            if at_s > now - RECENT_S and receiver and wait_s > handoff_allowance_s(receiver):
+            if at_s > now - RECENT_S and receiver and wait_s > allowed_pause_s(receiver):
                 slow[receiver.id] += wait_s / RECENT_S
         return slow

@@ -1,5 +1,6 @@
 """The real core and real schedulers are driven into each state, and the verdict must name it."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -109,6 +110,15 @@ def test_a_small_pool_is_charged_to_memory(mode, policy):
     assert ".kv_tokens`" in cluster.bottleneck().advice
 
 
+def test_a_worker_that_hangs_is_named_before_it_is_given_up():
+    cluster = cluster_of(heartbeat_timeout_s=30)
+    cluster.offer(4, 1, 4, 200)
+    cluster.run_for(2)
+    cluster.nodes["decode-0"].frozen_until_s = 20
+    assert verdicts(cluster, 2) == {Verdict.DECODE}
+    assert "stand still on decode-0" in cluster.bottleneck().evidence
+
+
 def test_more_adapters_than_fit_are_not_charged_to_memory():
     cluster = cluster_of(decode={"adapter_slots": 1})
     for name in ("law", "medicine", "poetry"):
@@ -205,3 +215,23 @@ def test_the_verdict_ends_with_the_backlog():
     assert cluster.bottleneck(4).verdict is Verdict.PREFILL
     cluster.finish()
     assert cluster.bottleneck().verdict is Verdict.KEEPING_UP
+
+
+@either_mode
+@pytest.mark.parametrize("seed", range(3))
+def test_every_moment_of_a_troubled_run_has_a_verdict(mode, seed):
+    """The monitor runs inside the router, which an exception would end."""
+    draw, small = random.Random(seed), {"slots": 3, "kv_tokens": 256}
+    cluster = cluster_of(mode, small, small, decoders=2, max_queue=6)
+    for _ in range(100):
+        cluster.submit(record(draw.randint(1, 150), draw.randint(1, 60), offline=draw.random() < 0.3))
+        worker_id = draw.choice(list(cluster.nodes))
+        if draw.random() < 0.05:
+            cluster.kill(worker_id, restart_after_s=2)
+        elif draw.random() < 0.05:
+            cluster.core.forget(worker_id, cluster.timeline.now)
+        elif draw.random() < 0.2:
+            cluster.cancel(draw.choice(list(cluster.transcripts)))
+        verdict = cluster.bottleneck(draw.random() / 2).verdict
+        assert (verdict is Verdict.NO_WORKERS) == (not cluster.core.members.ready())
+        assert verdict is not Verdict.IDLE or not cluster.core.requests
