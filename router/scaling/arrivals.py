@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 _MIX_MEMORY_S = 180.0
-_CHANGE_ERRORS = 4.5
+_CHANGE_ERRORS = 5.0
 """Two mixes differ when they are this many standard errors apart. Many pairs are tried, so it is high."""
 _DRIFT = 0.03
 """Measured step costs wander, so no number of requests gives a share more exactly than this."""
@@ -63,15 +63,19 @@ class Arrivals:
         return self.prefill_s / self.work_s
 
     @property
-    def spread(self) -> float:
-        """The standard error that `prefill_share` would have with one request."""
+    def spread_s(self) -> float:
+        """How far a request's prefill work typically is from `prefill_share` of all its work."""
         share = self.prefill_share
         residuals = (
             (1 - share) ** 2 * self.prefill_squares
             - 2 * share * (1 - share) * self.products
             + share**2 * self.decode_squares
         )
-        return math.sqrt(max(0.0, residuals) * self.requests) / self.work_s
+        return math.sqrt(max(0.0, residuals) / self.requests)
+
+    def share_error(self, spread_s: float) -> float:
+        """The standard error of `prefill_share`."""
+        return spread_s * math.sqrt(self.requests) / self.work_s
 
 
 class Mix:
@@ -104,8 +108,9 @@ class Mix:
             after += stretch
             if min(before.requests, after.requests) >= _LEAST_REQUESTS:
                 # The larger spread counts for both: a mixed load has runs of requests that are alike.
-                error = max(before.spread, after.spread) * math.sqrt(1 / before.requests + 1 / after.requests)
-                errors = abs(after.prefill_share - before.prefill_share) / math.hypot(error, _DRIFT)
+                spread_s = max(before.spread_s, after.spread_s)
+                error = math.hypot(before.share_error(spread_s), after.share_error(spread_s), _DRIFT)
+                errors = abs(after.prefill_share - before.prefill_share) / error
                 if errors > clearest:
                     clearest, start = errors, index
         return start

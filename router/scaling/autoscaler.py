@@ -149,9 +149,7 @@ class Autoscaler:
         if least >= most:
             return None
         # Lost and drained workers count against the upper bound, and not towards the lower one.
-        change = self._headcount.growth(most - len(self._members.by_id), now) or self._headcount.shrinkage(
-            len(ready) - least, now
-        )
+        change = self._headcount.change(most - len(self._members.by_id), len(ready) - least, now)
         return self._in_one_role(change, ready) if change else None
 
     def _in_one_role(self, change: Change, ready: Sequence[WorkerView]) -> Resize:

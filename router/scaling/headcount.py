@@ -9,17 +9,20 @@ from router.scaling.settings import AutoscaleSettings
 
 _BURST_RESERVE = 0.6
 """A load of n workers needs this many times √n more, for its bursts."""
+_DOUBT_ERRORS = 2.0
 _MISSED_SHARE = 0.1
-_LEAST_MISSES = 3
+_CHANCE_MISSES = 5
+"""Misses come in bursts, so this many beyond `_MISSED_SHARE` prove nothing."""
+_MISS_WAITS = (1, 4)
+"""Misses are counted over this many `grow_after_s`: many show soon, and a steady few in the end."""
 _LEAST_BUSY = 0.45
-"""In a pool that is less busy, misses have some cause that more workers would not cure."""
+"""In a cluster that is less busy, misses have some cause that more workers would not cure."""
 _RECOVERING = 0.75
 """With this share of the requests that were under way before, a backlog is clearing by itself."""
-_SHRINK_MARGIN = 1.3
-_REGRET_WAITS = 5
-"""Growing within this many `shrink_after_s` of shrinking shows that the shrinking was wrong."""
+_SHRINK_MARGIN = 1.15
 _LESSON_WAITS = 30
-_LESSON_MARGIN = 0.75
+"""For this many `shrink_after_s`, growing proves a shrinking wrong. It is not repeated for as many again."""
+_LESSON_MARGIN = 0.8
 _MOST_BACK_OFFS = 5
 
 
@@ -37,17 +40,32 @@ class Change(NamedTuple):
 
 
 class _Shrinking(NamedTuple):
-    at_s: float
     to_workers: int
     load: float
+    forgotten_s: float
+
+
+class _Window:
+    def __init__(self, samples: list[Sample]) -> None:
+        """Newest first."""
+        self.arrivals = sum((sample.arrivals for sample in samples), Arrivals())
+        self.ended = sum(sample.ended for sample in samples)
+        self.missed = sum(sample.missed for sample in samples)
+        self.most_ready = max(sample.ready for sample in samples)
+        self.least_ready = min(sample.ready for sample in samples)
+        self.is_recovering = samples[0].under_way < _RECOVERING * max(s.under_way for s in samples)
+
+    def load(self, errors: float = 0) -> float:
+        """In workers, and off by this many standard errors."""
+        return max(0.0, self.arrivals.workers + errors * self.arrivals.workers_error)
 
 
 class Headcount:
     def __init__(self, settings: AutoscaleSettings, *, lends: bool, now: float) -> None:
-        self._settings = settings
+        self._grow_after_s, self._shrink_after_s = settings.grow_after_s, settings.shrink_after_s
         self._lends = lends
         self._samples: deque[Sample] = deque()
-        """Since the last resize, and no further back than the longer wait."""
+        """Since the last resize, and no further back than the longest wait."""
         self._seconds = 0.0
         self._retry_s = self._reassigned_s = now
         self._failures = 0
@@ -57,7 +75,7 @@ class Headcount:
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
         self._seconds += sample.arrivals.seconds
-        longest_s = max(self._settings.grow_after_s, self._settings.shrink_after_s)
+        longest_s = max(max(_MISS_WAITS) * self._grow_after_s, self._shrink_after_s)
         while self._seconds - self._samples[0].arrivals.seconds > longest_s:
             self._seconds -= self._samples.popleft().arrivals.seconds
 
@@ -71,85 +89,83 @@ class Headcount:
     def settled(self, now: float, *, succeeded: bool) -> None:
         self.start_over()
         self._failures = 0 if succeeded else min(self._failures + 1, _MOST_BACK_OFFS)
-        self._retry_s = now + (0 if succeeded else self._settings.grow_after_s * 2**self._failures)
+        self._retry_s = now if succeeded else now + self._grow_after_s * 2**self._failures
 
-    def growth(self, most: int, now: float) -> Change | None:
-        samples = self._latest(self._settings.grow_after_s)
-        if most <= 0 or now < self._retry_s or not samples:
+    def change(self, most_added: int, most_removed: int, now: float) -> Change | None:
+        recent = self._latest(self._grow_after_s)
+        if now < self._retry_s or recent is None:
             return None
-        arrivals = sum((sample.arrivals for sample in samples), Arrivals())
         # A worker that was lost a moment ago is probably restarting.
-        ready = max(sample.ready for sample in samples)
-        if self._busiest(arrivals, ready, errors=-2) > 1:
-            reason = f"the load would keep {arrivals.workers:.1f} workers busy, and there are {ready}"
-        elif self._misses_for_want_of_workers(samples, arrivals, ready, now):
-            missed, ended = sum(s.missed for s in samples), sum(s.ended for s in samples)
-            reason = f"{missed} of the last {ended} requests missed their targets"
+        ready = recent.most_ready
+        if reason := self._shortage(recent, ready, now):
+            if most_added <= 0:
+                return None
+            if self._last_shrinking and now < self._last_shrinking.forgotten_s:
+                self._regretted = self._last_shrinking._replace(forgotten_s=self._lesson_end_s(now))
+            self._last_shrinking = None
+            missing = self._needed(recent, recent.load(-1)) - ready
+            change = Change(min(max(1, missing), ready, most_added), reason)
+        elif most_removed > 0 and (window := self._latest(self._shrink_after_s)):
+            ready = window.least_ready
+            surplus = min(math.ceil((ready - self._kept(recent, window, now)) / 2), most_removed)
+            if surplus <= 0:
+                return None
+            self._last_shrinking = _Shrinking(ready - surplus, window.load(), self._lesson_end_s(now))
+            change = Change(-surplus, f"the load keeps {window.load():.1f} of {ready} workers busy")
         else:
             return None
-        shrinking = self._last_shrinking
-        if shrinking and now - shrinking.at_s < _REGRET_WAITS * self._settings.shrink_after_s:
-            self._regretted, self._last_shrinking = shrinking, None
         self.start_over()
-        return Change(min(max(1, self._needed(arrivals) - ready), ready, most), reason)
+        return change
 
-    def shrinkage(self, most: int, now: float) -> Change | None:
-        samples = self._latest(self._settings.shrink_after_s)
-        if most <= 0 or now < self._retry_s or not samples:
-            return None
-        arrivals = sum((sample.arrivals for sample in samples), Arrivals())
-        recent = sum((sample.arrivals for sample in self._latest(self._settings.grow_after_s)), Arrivals())
-        ready = min(sample.ready for sample in samples)
-        keep = self._needed(arrivals, _SHRINK_MARGIN)
-        if recent.seconds:
-            keep = max(keep, self._needed(recent))
+    def _shortage(self, recent: _Window, ready: int, now: float) -> str | None:
+        if self._busy_share(recent, recent.load(-_DOUBT_ERRORS), ready) > 1:
+            return f"the load would keep {recent.load():.1f} workers busy, and there are {ready}"
+        for seconds in (waits * self._grow_after_s for waits in _MISS_WAITS):
+            # A change of roles gets the time to show what it does.
+            window = self._latest(seconds) if now - self._reassigned_s >= seconds else None
+            if window and self._misses_for_want_of_workers(window, ready) and not window.is_recovering:
+                return f"{window.missed} of the last {window.ended} requests missed their targets"
+        return None
+
+    def _kept(self, recent: _Window, window: _Window, now: float) -> int:
+        if self._misses_for_want_of_workers(window, max(1, window.least_ready - 1)):
+            return window.least_ready
+        load = window.load(_DOUBT_ERRORS)
+        kept = max(self._needed(window, _SHRINK_MARGIN * load), self._needed(recent, recent.load()))
         lesson = self._regretted
-        if (
-            lesson
-            and now - lesson.at_s < _LESSON_WAITS * self._settings.shrink_after_s
-            and arrivals.workers > _LESSON_MARGIN * lesson.load
-        ):
-            keep = max(keep, lesson.to_workers + 1)
-        if keep >= ready or self._misses_for_want_of_workers(samples, arrivals, ready - 1, math.inf):
-            return None
-        surplus = min(math.ceil((ready - keep) / 2), most)
-        self._last_shrinking = _Shrinking(now, ready - surplus, arrivals.workers)
-        self.start_over()
-        return Change(-surplus, f"the load keeps {arrivals.workers:.1f} of {ready} workers busy")
+        if lesson and now < lesson.forgotten_s and load > _LESSON_MARGIN * lesson.load:
+            return max(kept, lesson.to_workers + 1)
+        return kept
 
-    def _latest(self, seconds: float) -> list[Sample]:
-        """Newest first, or none if they do not go back so far."""
+    def _lesson_end_s(self, now: float) -> float:
+        return now + _LESSON_WAITS * self._shrink_after_s
+
+    def _latest(self, seconds: float) -> _Window | None:
+        """None if the samples do not go back so far."""
         samples = []
         for sample in reversed(self._samples):
             samples.append(sample)
             seconds -= sample.arrivals.seconds
             if seconds <= 0:
-                return samples
-        return []
+                return _Window(samples)
+        return None
 
-    def _misses_for_want_of_workers(
-        self, samples: list[Sample], arrivals: Arrivals, workers: int, now: float
-    ) -> bool:
-        missed, ended = sum(sample.missed for sample in samples), sum(sample.ended for sample in samples)
+    def _misses_for_want_of_workers(self, window: _Window, workers: int) -> bool:
         return (
-            missed >= max(_LEAST_MISSES, _MISSED_SHARE * ended)
-            and self._busiest(arrivals, workers, errors=0) > _LEAST_BUSY
-            and samples[0].under_way >= _RECOVERING * samples[-1].under_way
-            and now - self._reassigned_s >= self._settings.grow_after_s
+            window.missed > _CHANCE_MISSES + _MISSED_SHARE * window.ended
+            and self._busy_share(window, window.load(), workers) > _LEAST_BUSY
         )
 
-    def _busiest(self, arrivals: Arrivals, workers: int, *, errors: float) -> float:
-        """The busy share of the workers' time. Under `always`, one of them is of no use to the larger stage."""
-        load = arrivals.workers + errors * arrivals.workers_error
-        if self._lends or workers < 2 or not arrivals.requests:
+    def _busy_share(self, window: _Window, load: float, workers: int) -> float:
+        if self._lends or workers < 2 or not load:
             return load / workers
-        share = arrivals.prefill_share
+        # Under `always` the larger stage cannot have every worker.
+        share = window.arrivals.prefill_share
         return max(load / workers, load * max(share, 1 - share) / (workers - 1))
 
-    def _needed(self, arrivals: Arrivals, margin: float = 1.0) -> int:
-        load = margin * arrivals.workers
+    def _needed(self, window: _Window, load: float) -> int:
         needed = load + _BURST_RESERVE * math.sqrt(load)
         if self._lends:
             return max(1, math.ceil(needed))
-        share = arrivals.prefill_share if arrivals.requests else 0.0
+        share = window.arrivals.prefill_share if load else 0.0
         return sum(max(1, math.ceil(part * needed)) for part in (share, 1 - share))

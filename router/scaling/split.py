@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 from router.scaling.arrivals import Arrivals
 
-_POOL_RESERVE = 0.25
+_POOL_RESERVE = 0.15
 """A pool of n workers is counted as this many times √n fewer: small pools feel bursts more."""
 _LENDING_BIAS = 1.35
 """Under `auto` an idle prefill worker takes streams at no cost, but prompts crawl on a decode worker."""
@@ -37,7 +37,7 @@ def best_split(share: float, workers: int, *, lends: bool) -> int:
 def tolerable_splits(mix: Arrivals, workers: int, *, lends: bool) -> range:
     """Every split that may be the best, for all that these arrivals prove. Within them nothing moves."""
     share = min(max(mix.prefill_share, 1e-4), 1 - 1e-4)
-    error = mix.spread / math.sqrt(mix.requests) / (share * (1 - share))
+    error = mix.share_error(mix.spread_s) / (share * (1 - share))
     doubt = math.exp(min(_DEAD_BAND + _DOUBT_ERRORS * error + _NEW_MIX_DOUBT / mix.requests, 10))
     low, high = (share * factor / (share * factor + 1 - share) for factor in (1 / doubt, doubt))
     return range(best_split(low, workers, lends=lends), best_split(high, workers, lends=lends) + 1)
