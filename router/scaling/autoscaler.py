@@ -71,8 +71,7 @@ class Autoscaler:
         self._missed += is_missed
 
     def step(self, worker_id: str, step: StepTimed) -> None:
-        self._demand.lengths.tokens += step.decode_tokens
-        # Here too, since `decide` is not called during a resize, and a request may be shorter than a tick.
+        """Steps are the times at which to look for arrivals: `decide` is not called during a resize."""
         self._demand.notice_arrivals()
 
     def settled(self, now: float, *, succeeded: bool) -> None:

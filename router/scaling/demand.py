@@ -12,14 +12,14 @@ from router.core.request import Request
 from router.core.view import WorkerView
 from router.scaling.arrivals import Arrivals
 from router.scaling.settings import AutoscaleSettings
+from workers.request import Sampling
 
 _STEPS_PER_GAP = 2
 """The gap after a hand-off is up to two steps."""
 _HEADROOM = 0.2
 """Idle time for each second of a prompt whose target lets it wait as long as it takes to compute."""
-_USUAL_OUTPUT_TOKENS = 256
-_REMEMBERED_STOPS = 50
-_REMEMBERED_TOKENS = 50_000
+_LEAST_ANSWERS = 4
+_REMEMBERED_ANSWERS = 50
 
 
 def stream_capacity(worker: WorkerView, length: float, gap_s: float) -> float:
@@ -29,31 +29,45 @@ def stream_capacity(worker: WorkerView, length: float, gap_s: float) -> float:
     return max(1.0, min(in_time, profile.slots, profile.kv_total / length))
 
 
+def _cached_tokens(request: Request) -> int:
+    if request.began_s is not None:
+        return request.cached_tokens
+    return request.holder.computed if request.holder else 0
+
+
 class OutputLengths:
     """`max_tokens` is only a ceiling. This learns the chance that an answer stops at any one token."""
 
     def __init__(self) -> None:
-        self.stops = 1.0
-        self.tokens = float(_USUAL_OUTPUT_TOKENS)
+        self._answers = 0
+        self._stops = self._tokens = 0.0
 
-    def expected(self, max_tokens: int) -> float:
-        chance = max(self.stops / self.tokens, 1 / _REMEMBERED_TOKENS)
-        return -math.expm1(-chance * max_tokens) / chance
+    def learn(self, tokens: int, *, has_stopped: bool) -> None:
+        kept = 1 - 1 / _REMEMBERED_ANSWERS
+        self._answers += 1
+        self._stops = kept * self._stops + has_stopped
+        self._tokens = kept * self._tokens + tokens
 
-    def forget_old(self) -> None:
-        excess = max(1.0, self.stops / _REMEMBERED_STOPS, self.tokens / _REMEMBERED_TOKENS)
-        self.stops /= excess
-        self.tokens /= excess
+    def expected(self, sampling: Sampling) -> float | None:
+        """None at first: a guess could be wrong a hundredfold, and would add workers."""
+        if sampling.ignore_eos:
+            return sampling.max_tokens
+        if self._answers < _LEAST_ANSWERS:
+            return None
+        # Half a stop at least: that no answer has stopped early does not show that none will.
+        chance = max(self._stops, 0.5) / self._tokens
+        return -math.expm1(-chance * sampling.max_tokens) / chance
 
 
 class Demand:
     def __init__(self, settings: AutoscaleSettings, requests: dict[str, Request]) -> None:
         """`requests` is the core's own table, which is in order of arrival."""
-        self.online: set[str] = set()
-        self.lengths = OutputLengths()
+        self.online: dict[str, Sampling] = {}
+        self._offline: set[str] = set()
         self._settings = settings
         self._requests = requests
-        self._offline: set[str] = set()
+        self._lengths = OutputLengths()
+        self._last_output = 0.0
         self._arrivals = Arrivals()
         self._typical: tuple[WorkerView, WorkerView] | None = None
         self._serial = -1
@@ -69,28 +83,21 @@ class Demand:
             if request.rank.offline:
                 self._offline.add(record.request_id)
                 continue
-            self.online.add(record.request_id)
-            if request.began_s is not None:
-                cached = request.cached_tokens
-            else:
-                cached = request.holder.computed if request.holder else 0
-            sampling = record.sampling
-            output = (
-                sampling.max_tokens if sampling.ignore_eos else self.lengths.expected(sampling.max_tokens)
-            )
-            self._price(len(record.prompt), cached, output)
+            self.online[record.request_id] = record.sampling
+            if (output := self._lengths.expected(record.sampling)) is not None:
+                self._price(len(record.prompt), _cached_tokens(request), output)
 
     def notice_end(self, ended: Ended, prompt_tokens: int) -> bool:
         """Whether it was online. One that came and went unseen is taken to be, unless others are not."""
-        self.lengths.stops += ended.outcome is Outcome.STOP
-        if ended.request_id in self.online:
-            self.online.remove(ended.request_id)
-            return True
-        if self._offline:
-            self._offline.discard(ended.request_id)
-            return False
-        if ended.output_tokens:
-            self._price(prompt_tokens, ended.cached_tokens, ended.output_tokens)
+        sampling = self.online.pop(ended.request_id, None)
+        if sampling is None:
+            if self._offline:
+                self._offline.discard(ended.request_id)
+                return False
+            if ended.output_tokens or ended.outcome is Outcome.QUEUE_FULL:
+                self._price(prompt_tokens, ended.cached_tokens, ended.output_tokens or self._last_output)
+        if ended.output_tokens and not (sampling and sampling.ignore_eos):
+            self._lengths.learn(ended.output_tokens, has_stopped=ended.outcome is not Outcome.LENGTH)
         return True
 
     def measure_on(self, workers: Sequence[WorkerView]) -> None:
@@ -105,12 +112,12 @@ class Demand:
         """Those since the last call."""
         arrivals, self._arrivals = self._arrivals, Arrivals()
         arrivals.seconds = seconds
-        self.lengths.forget_old()
         return arrivals
 
     def _price(self, prompt: int, cached: int, output: float) -> None:
         if self._typical is None:
             return
+        self._last_output = output
         prefill, decode = self._typical
         own_s = prefill.load.costs.base_s + prefill.load.costs.chunk_s(cached, max(1, prompt - cached))
         # The less a prompt may wait, the more idle its workers must be. That at most doubles its price.
