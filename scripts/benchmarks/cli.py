@@ -5,11 +5,12 @@ import sys
 
 import typer
 
-from scripts.benchmarks import commands
+from scripts.benchmarks import commands, planner
 from scripts.benchmarks.batch_memory import batch_memory
 from scripts.benchmarks.components.commands import COMMANDS as COMPONENT_COMMANDS
 from scripts.benchmarks.errors import BenchmarkError
 from scripts.benchmarks.reliability import commands as reliability
+from scripts.benchmarks.swing.commands import swing, swing_simulated
 from workers.model import ModelError
 
 app = typer.Typer(
@@ -29,6 +30,10 @@ for command in (
     reliability.memory,
     reliability.deterministic,
     batch_memory,
+    swing,
+    swing_simulated,
+    planner.fidelity,
+    planner.scaling,
     commands.run,
     commands.report,
     commands.forget,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -16,6 +17,7 @@ from scripts.benchmarks.errors import BenchmarkError
 from scripts.benchmarks.processes import free_ports, loopback_client, pss_bytes, running, tree, wait_until
 from scripts.benchmarks.stream import HOST
 from workers.model import ModelInfo
+from workers.settings import Role
 
 
 class Setup(StrEnum):
@@ -76,21 +78,25 @@ def serve_baton(model: Path, settings: Sequence[str], logs: Path) -> Iterator[Ba
     command += [argument for setting in settings for argument in ("--set", setting)]
     start_s = time.monotonic()
     with running(command, _environment(), logs / "baton.log") as process:
-        wait_until(process, port, _all_workers_ready)
+        wait_until(process, port, partial(_all_workers_ready, count=worker_count(settings)))
         yield Baton(port, process, time.monotonic() - start_s)
+
+
+def worker_count(settings: Sequence[str]) -> int:
+    given = {key: value for key, _, value in (setting.partition("=") for setting in settings)}
+    return sum(int(given.get(f"{role}.replicas", 1)) for role in Role)
 
 
 def _healthy(client: httpx.Client) -> bool:
     return client.get("/health").is_success
 
 
-def _all_workers_ready(client: httpx.Client) -> bool:
+def _all_workers_ready(client: httpx.Client, count: int) -> bool:
     if not _healthy(client):
         return False
     workers = client.get("/v1/cluster").json()["workers"]
     # A worker that is still loading may not be listed yet.
-    both_roles = {worker["role"] for worker in workers} >= {"prefill", "decode"}
-    return both_roles and all(worker["state"] == "ready" for worker in workers)
+    return len(workers) >= count and all(worker["state"] == "ready" for worker in workers)
 
 
 def _environment() -> dict[str, str]:
