@@ -14,9 +14,10 @@ from cluster.errors import BatonError
 from cluster.logs import configure_logging
 
 if TYPE_CHECKING:
+    from cluster.planning.targets import Targets
     from cluster.planning.workload import Workload
 
-_SPAN_S = 120
+_LEAST_SPAN_S = 120
 _LEAST_REQUESTS, _MOST_REQUESTS = 400, 10_000
 """Of a workload made from lengths. A short one ends before its queues have built up."""
 
@@ -101,8 +102,13 @@ def plan(
         int, Option(min=1, max=4096, metavar="N", help="The largest cluster to try.")
     ] = 256,
     out: Annotated[
-        Path, Option(metavar="FOLDER", help="Gets the settings, the plot and the profile.")
-    ] = Path("baton-plan"),
+        Path | None,
+        Option(
+            metavar="FOLDER",
+            help="Gets the settings, the plot and the profile.",
+            show_default="baton-plan, -2, ...",
+        ),
+    ] = None,
     model: options.Model = None,
     config: options.Config = None,
     overrides: options.Overrides = None,
@@ -113,20 +119,22 @@ def plan(
         # Simulated workers write status lines as real ones do.
         logging.getLogger("baton.status").setLevel(logging.WARNING)
 
-        from cluster.planning.planner import PlanFolder, make_plan
+        from cluster.planning.folder import open_folder
+        from cluster.planning.planner import make_plan
         from cluster.planning.profile import read_profile
         from cluster.planning.targets import Targets
         from cluster.settings.loading import load_settings
 
         if profile and measure_s:
             raise BatonError("--measure has no effect with --profile.")
-        workload = _workload(trace, lengths, rate, requests, seed).scaled(scale_prompts, scale_outputs)
         targets = Targets(
             first_token_ms / 1000, first_token_ms_per_prompt_token / 1000, gap_ms / 1000, good_percent / 100
         )
+        scales = scale_prompts, scale_outputs
+        workload = _workload(trace, lengths, rate, requests, seed, scales, targets)
         settings = load_settings(config, overrides or [], {"model": model})
         measured = read_profile(profile) if profile else None
-        folder = PlanFolder(out, config)
+        folder = open_folder(out, with_profile=measured is None)
         if measured is None:
             from cluster.planning.measurement import MEASURED_S, measure
 
@@ -138,8 +146,15 @@ def plan(
 
 
 def _workload(
-    trace: Path | None, lengths: list[str] | None, rate: float | None, requests: int | None, seed: int | None
+    trace: Path | None,
+    lengths: list[str] | None,
+    rate: float | None,
+    requests: int | None,
+    seed: int | None,
+    scales: tuple[float, float],
+    targets: "Targets",
 ) -> "Workload":
+    from cluster.planning.demand import revealing_span_s
     from cluster.planning.traces import read_trace
     from cluster.planning.workload import parse_kind, poisson
 
@@ -147,11 +162,18 @@ def _workload(
         if seed is not None:
             raise BatonError("--seed has no effect with --trace.")
         workload = read_trace(trace)
-        workload = replace(workload, arrivals=workload.arrivals[:requests])
+        if requests and requests > len(workload.arrivals):
+            raise BatonError(
+                f"--requests is {requests:,}, but {trace} holds only {len(workload.arrivals):,}."
+            )
+        workload = replace(workload, arrivals=workload.arrivals[:requests]).scaled(*scales)
         return workload.at_rate(rate) if rate else workload
     if trace or not (lengths and rate):
         raise BatonError(
             "Give either --trace FILE, or --lengths and --rate, such as --lengths 512:128 --rate 2."
         )
-    requests = requests or min(max(math.ceil(rate * _SPAN_S), _LEAST_REQUESTS), _MOST_REQUESTS)
-    return poisson([parse_kind(text) for text in lengths], rate, requests, seed or 0)
+    kinds = [parse_kind(text) for text in lengths]
+    if requests is None:
+        span_s = revealing_span_s(poisson(kinds, rate, _LEAST_REQUESTS, 0).scaled(*scales), targets)
+        requests = min(max(math.ceil(rate * max(span_s, _LEAST_SPAN_S)), _LEAST_REQUESTS), _MOST_REQUESTS)
+    return poisson(kinds, rate, requests, seed or 0).scaled(*scales)

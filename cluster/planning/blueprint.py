@@ -65,7 +65,8 @@ def _as_measured(settings: Settings, profile: Profile) -> Settings:
     """The profile decides what the user has left open."""
     for key, measured in profile.conditions().items():
         section, _, name = key.rpartition(".")
-        is_given = name in (getattr(settings, section) if section else settings).model_fields_set
+        given_keys = (getattr(settings, section) if section else settings).model_fields_set
+        is_given = name in given_keys or (name == "gpu_layers" and "num_gpus" in given_keys)
         if is_given and (given := attrgetter(key)(settings)) not in (measured, None):
             raise SettingsError(
                 f"{key} is {given}, but the profile was measured with {measured}. "

@@ -11,6 +11,7 @@ from workers.settings import Role
 
 _MOST_LEFT_OUT = 0.1
 _USUAL_STREAMS = 4
+_SPAN_IN_LIMITS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,18 +22,30 @@ class Demand:
     decode: float
 
 
-def within_context(workload: Workload, context_tokens: int) -> Workload:
+def within_context(workload: Workload, context_tokens: int, model_context_tokens: int) -> Workload:
     """Without the few requests that the gateway would refuse."""
     arrivals = workload.arrivals
     kept = [each for each in arrivals if each.prompt_tokens + each.output_tokens <= context_tokens]
     if len(arrivals) - len(kept) > _MOST_LEFT_OUT * len(arrivals):
         longest = max(each.prompt_tokens + each.output_tokens for each in arrivals)
+        is_the_models = context_tokens == model_context_tokens
+        cure = (
+            "Choose a model with a longer one"
+            if is_the_models
+            else "Raise kv_tokens or engine.context_tokens"
+        )
         raise BatonError(
             f"{len(arrivals) - len(kept):,} of {len(arrivals):,} requests exceed the context of "
-            f"{context_tokens:,} tokens, and the longest has {longest:,}. Raise kv_tokens or choose another "
-            "model, or shorten them with --scale-prompts and --scale-outputs."
+            f"{context_tokens:,} tokens, and the longest has {longest:,}. {cure}, "
+            "or shorten them with --scale-prompts and --scale-outputs."
         )
     return replace(workload, arrivals=[replace(each, at_s=each.at_s - kept[0].at_s) for each in kept])
+
+
+def revealing_span_s(workload: Workload, targets: Targets) -> float:
+    """In a shorter run, a backlog that grows for ever can still fit inside the first-token limit."""
+    limits_s = sorted(targets.first_token_due_s(each.prompt_tokens) for each in workload.arrivals)
+    return _SPAN_IN_LIMITS * limits_s[int(targets.good_share * (len(limits_s) - 1))]
 
 
 def estimate(blueprint: Blueprint, workload: Workload, targets: Targets) -> Demand:

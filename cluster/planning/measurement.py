@@ -2,10 +2,13 @@
 
 import logging
 import multiprocessing
+import os
 import platform
 import re
 import signal
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -72,13 +75,13 @@ def _measure_kind(deployment: Deployment, worker: WorkerSettings, seconds: float
         "probe", Role.DECODE, deployment.model, worker, deployment.engine, ClusterKeys.generate()
     )
     engines = _engines(spec, worker.threads)
-    logger.info("Measuring %d engine(s) of %d thread(s) for %g s.", engines, worker.threads, seconds)
+    logger.info("Measuring %d engine(s) of %d thread(s) for at least %g s.", engines, worker.threads, seconds)
     context, connections = multiprocessing.get_context("spawn"), []
     with ExitStack() as stack:
         for seed in range(engines):
             ours, theirs = context.Pipe()
             process = context.Process(target=_probe, args=(spec, seconds, seed, theirs), daemon=True)
-            with theirs:
+            with theirs, _ignoring_interrupts():
                 process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
@@ -98,7 +101,7 @@ def _engines(spec: WorkerSpec, threads: int) -> int:
 
 
 def _probe(spec: WorkerSpec, seconds: float, seed: int, connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     assert spec.engine.context_tokens
     answer: Timings | str
     try:
@@ -109,6 +112,22 @@ def _probe(spec: WorkerSpec, seconds: float, seed: int, connection: Connection) 
         answer = str(error)
     with suppress(BrokenPipeError):
         connection.send(answer)
+
+
+@contextmanager
+def _ignoring_interrupts() -> Iterator[None]:
+    """A process that starts meanwhile inherits this, and so is deaf to Ctrl-C even while it imports."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _receive(connection: Connection) -> Timings:

@@ -1,17 +1,15 @@
-"""From a workload and a profile to a printed plan, and the folder that holds its files."""
+"""From a workload and a profile to a plan, printed and saved."""
 
 import logging
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 from rich.console import Console
 
 from cluster.errors import BatonError
 from cluster.planning import plot, report
 from cluster.planning.blueprint import draw_up
-from cluster.planning.demand import estimate, within_context
+from cluster.planning.demand import estimate, revealing_span_s, within_context
+from cluster.planning.folder import PlanFolder, writing
 from cluster.planning.profile import Profile
 from cluster.planning.search import Search
 from cluster.planning.settings_file import settings_file
@@ -22,33 +20,6 @@ from cluster.settings.schema import Settings
 from router.scaling.size import Size
 
 logger = logging.getLogger("baton.cluster")
-
-
-class PlanFolder:
-    def __init__(self, folder: Path, config: Path | None) -> None:
-        """Made at once, so that a long measurement is not lost to a folder that cannot be."""
-        self.profile, self.plot, self.settings = (
-            folder / name for name in ("profile.json", "plan.png", "baton.yaml")
-        )
-        if config and config.resolve() == self.settings.resolve():
-            raise BatonError(
-                f"The plan would overwrite {config}, which --config names. Choose another --out."
-            )
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-
-    def keep(self, profile: Profile) -> None:
-        with writing(self.profile):
-            self.profile.write_text(profile.model_dump_json(indent=2) + "\n", "utf-8")
-        logger.info("Saved the measurement. To use it again: --profile %s", shlex.quote(str(self.profile)))
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BatonError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def make_plan(
@@ -62,7 +33,7 @@ def make_plan(
     link_gbit: float,
 ) -> None:
     blueprint = draw_up(settings, profile, link_gbit)
-    workload = within_context(whole, blueprint.context_tokens)
+    workload = within_context(whole, blueprint.context_tokens, profile.shape.context_tokens)
     # Wide enough that Rich never shortens a figure.
     console = Console(width=1000, markup=False, highlight=False, emoji=False)
     console.print(f"Machine: {profile.machine}, with {profile.model}.")
@@ -73,6 +44,11 @@ def make_plan(
         )
     if settings.adapters or any(pool.speculative_tokens for pool in settings.pools.values()):
         console.print("Left out: adapters and speculation, which are not simulated.")
+    if 0 < workload.duration_s < (needed_s := revealing_span_s(workload, targets) / 2):
+        console.print(
+            f"Caution: the requests come within {workload.duration_s:,.0f} s. A cluster that cannot keep up "
+            f"with this rate may pass, unless they go on for {needed_s:,.0f} s or more."
+        )
 
     def simulate(size: Size) -> Result:
         result = Trial(blueprint, size, workload, targets).run()
@@ -85,7 +61,7 @@ def make_plan(
         plot.draw(findings, targets, folder.plot)
     if findings.best is None:
         raise BatonError(report.failure(findings, most_workers))
-    text = settings_file(settings, profile, blueprint, findings.best.size)
+    text = settings_file(settings, profile, blueprint, findings.best.size, targets)
     with writing(folder.settings):
         folder.settings.write_text(text, "utf-8")
     console.print(*report.verdict(findings, most_workers), "", text, sep="\n")

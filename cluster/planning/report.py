@@ -65,7 +65,9 @@ def verdict(findings: Findings, most_workers: int) -> Iterator[str]:
         yield f"With plain colocated workers, {_rival(findings.colocated, best, most_workers)}."
     elif most_workers > 1:
         rival = _rival(findings.split, best, most_workers)
-        yield f"Plain colocated workers do better here. With separate roles, {rival}."
+        is_tie = findings.split and findings.split.size.total == best.size.total
+        how = "as well" if is_tie else "better"
+        yield f"Plain colocated workers do {how} here. With separate roles, {rival}."
     if best.reports_per_s / _REPORTS_PER_CORE + best.output_tokens_per_s / _TOKENS_PER_CORE > _SAFE_SHARE:
         yield (
             f"The router would get {best.reports_per_s:,.0f} reports and {best.output_tokens_per_s:,.0f} "
@@ -75,10 +77,12 @@ def verdict(findings: Findings, most_workers: int) -> Iterator[str]:
 
 def failure(findings: Findings, most_workers: int) -> str:
     closest = max(findings.tried, key=lambda result: result.good_share)
+    refused = f"{closest.refused_share:.1%} were refused by router.max_queue, " * bool(closest.refused_share)
     return (
         f"No cluster of up to {most_workers} worker(s) meets the targets. "
         f"The closest is {name(closest.size)}, with {closest.good_share:.1%} good: "
-        f"{closest.late_share:.1%} had a late first token, and {closest.stalled_share:.1%} too long a gap. "
+        f"{refused}{closest.late_share - closest.refused_share:.1%} had a late first token, "
+        f"and {closest.stalled_share:.1%} too long a gap. "
         "Raise --max-workers, or relax the targets."
     )
 

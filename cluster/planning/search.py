@@ -25,7 +25,7 @@ class Findings:
 
     @property
     def best(self) -> Result | None:
-        found = filter(None, (self.split, self.colocated))
+        found = filter(None, (self.colocated, self.split))
         return min(found, key=lambda result: (result.size.total, _shortfall(result)), default=None)
 
     def frontier(self) -> list[Result]:
@@ -85,17 +85,25 @@ class Search:
             prefill = min(max(prefill, 1), workers - 1)
             return self._try(Size(prefill, workers - prefill))
 
-        best = with_prefill(round(workers * self._prefill_share))
-        stride = max(1, int(workers * _FIRST_STRIDE))
-        while stride >= max(1, int(workers * _LAST_STRIDE)):
-            if not is_final and self._targets.are_met(best.good_share):
-                break
-            first = stride if best.late_share > best.stalled_share else -stride
-            neighbours = (with_prefill(best.size.prefill + change) for change in (first, -first))
-            if better := next((each for each in neighbours if _shortfall(each) < _shortfall(best)), None):
-                best = better
-            else:
-                stride //= 2
+        def will_do(result: Result) -> bool:
+            return not is_final and self._targets.are_met(result.good_share)
+
+        def climb(best: Result) -> Result:
+            stride = max(1, int(workers * _FIRST_STRIDE))
+            while stride >= max(1, int(workers * _LAST_STRIDE)) and not will_do(best):
+                first = stride if best.late_share > best.stalled_share else -stride
+                neighbours = (with_prefill(best.size.prefill + change) for change in (first, -first))
+                if better := next((each for each in neighbours if _shortfall(each) < _shortfall(best)), None):
+                    best = better
+                else:
+                    stride //= 2
+            return best
+
+        best = climb(with_prefill(round(workers * self._prefill_share)))
+        if not self._targets.are_met(best.good_share):
+            # Where decode workers do most prompts themselves, there is a second peak.
+            few = with_prefill(int(workers * _FIRST_STRIDE))
+            best = climb(few) if _shortfall(few) < _shortfall(best) else best
         # Far too small a cluster does best by giving a stage up, which says nothing of a larger one.
         if best.good_share >= self._targets.good_share / 2:
             self._prefill_share = best.size.prefill / workers

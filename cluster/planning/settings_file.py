@@ -6,19 +6,19 @@ import yaml
 
 from cluster.planning.blueprint import Blueprint
 from cluster.planning.profile import Profile
+from cluster.planning.targets import Targets
 from cluster.settings.config_file import FORMAT_VERSION
 from cluster.settings.schema import Settings
+from router.scaling.settings import AutoscaleSettings
 from router.scaling.size import Size
 from workers.settings import Role
 
 _SECRETS = {"api_keys", "admin_key"}
 
 
-def has_secrets(settings: Settings) -> bool:
-    return any(getattr(settings.gateway, name) for name in _SECRETS)
-
-
-def settings_file(settings: Settings, profile: Profile, blueprint: Blueprint, size: Size) -> str:
+def settings_file(
+    settings: Settings, profile: Profile, blueprint: Blueprint, size: Size, targets: Targets
+) -> str:
     tree: dict[str, Any] = {"version": int(FORMAT_VERSION), "model": profile.model}
     tree |= settings.model_dump(mode="json", exclude_unset=True, exclude={"gateway": _SECRETS})
     defaults = {
@@ -32,12 +32,32 @@ def settings_file(settings: Settings, profile: Profile, blueprint: Blueprint, si
         keys[f"{role}.replicas"] = size.of(role)
         keys[f"{role}.kv_tokens"] = blueprint.pools[role].settings.kv_tokens
     keys["router.disaggregate"] = blueprint.router_for(size).disaggregate.value
-    for bound, widest in (("min_workers", min), ("max_workers", max)):
-        if workers := getattr(settings.autoscale, bound):
-            keys[f"autoscale.{bound}"] = widest(workers, size.total)
+    if settings.autoscale.enabled:
+        keys |= _autoscale_keys(settings.autoscale, size, targets)
+    notes = []
     for key, value in keys.items():
         section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
-    note = "# gateway.api_keys and gateway.admin_key are not copied here. Set them again.\n"
+        branch = tree.setdefault(section, {}) if section else tree
+        if name != "replicas" and branch.get(name) not in (value, None):
+            notes.append(f"# {key} was {branch[name]}. The plan needs {value}.\n")
+        branch[name] = value
+    if any(getattr(settings.gateway, name) for name in _SECRETS):
+        notes.append("# gateway.api_keys and gateway.admin_key are not copied here. Set them again.\n")
     text = yaml.safe_dump({key: value for key, value in tree.items() if value != {}}, sort_keys=False)
-    return text + (note if has_secrets(settings) else "")
+    return text + "".join(notes)
+
+
+def _autoscale_keys(autoscale: AutoscaleSettings, size: Size, targets: Targets) -> dict[str, object]:
+    """Its bounds must hold the planned size. Targets that the user has not given it are the plan's."""
+    planned_s = {
+        "first_token_ms": targets.first_token_s,
+        "first_token_ms_per_prompt_token": targets.first_token_s_per_prompt_token,
+        "gap_ms": targets.gap_s,
+    }
+    keys = {
+        name: round(1000 * s, 6) for name, s in planned_s.items() if name not in autoscale.model_fields_set
+    }
+    for bound, widest in (("min_workers", min), ("max_workers", max)):
+        if workers := getattr(autoscale, bound):
+            keys[bound] = widest(workers, size.total)
+    return {f"autoscale.{name}": value for name, value in keys.items()}

@@ -14,6 +14,7 @@ from cluster.planning.blueprint import Blueprint
 from cluster.planning.targets import Targets
 from cluster.planning.workload import Workload
 from router.backend import Ended, Outcome
+from router.core.core import TICK_INTERVAL_S
 from router.core.ports import Observation
 from router.scaling.size import Size
 from router.simulation.cluster import SimulatedCluster
@@ -38,6 +39,8 @@ class Result:
     output_tokens_per_s: float
     reports_per_s: float
     """Messages from the workers to the router."""
+    refused_share: float = 0
+    """The part of `late_share` that found the queue full."""
 
 
 @contextmanager
@@ -56,8 +59,8 @@ class Trial(SimulatedCluster):
         self._size, self._workload, self._targets = size, workload, targets
         self._first_tokens_s = [math.inf] * len(workload.arrivals)
         self._gaps_s = array("f")
-        self._good = self._stalled = self._ended = self._reports = 0
-        self._last_token_s = 0.0
+        self._good = self._stalled = self._refused = self._ended = self._reports = 0
+        self._last_token_s = self._next_arrival_s = 0.0
         super().__init__(blueprint.router_for(size), blueprint.nodes(size))
 
     def run(self, *, to_the_end: bool = False) -> Result:
@@ -78,7 +81,8 @@ class Trial(SimulatedCluster):
     def _arrive(self, index: int, start_s: float) -> None:
         arrivals = self._workload.arrivals
         if index + 1 < len(arrivals):
-            self.timeline.at(start_s + arrivals[index + 1].at_s, partial(self._arrive, index + 1, start_s))
+            self._next_arrival_s = start_s + arrivals[index + 1].at_s
+            self.timeline.at(self._next_arrival_s, partial(self._arrive, index + 1, start_s))
         sampling = Sampling(arrivals[index].output_tokens, temperature=0)
         self.core.submit(Record(str(index), self._workload.prompt(index), sampling), self.timeline.now)
 
@@ -104,7 +108,14 @@ class Trial(SimulatedCluster):
             gap_p99_s=gap_p99_s,
             output_tokens_per_s=tokens / duration_s,
             reports_per_s=self._reports / duration_s,
+            refused_share=self._refused / len(arrivals),
         )
+
+    def _tick(self) -> None:
+        """A trace may be silent for hours."""
+        self.core.tick(self.timeline.now)
+        next_s = self.timeline.now + TICK_INTERVAL_S
+        self.timeline.at(next_s if self.core.requests else max(next_s, self._next_arrival_s), self._tick)
 
     def _receive(self, incarnation: bytes, message: wire.Message) -> None:
         self._reports += 1
@@ -133,6 +144,7 @@ class Trial(SimulatedCluster):
         is_smooth = ended.longest_gap_s <= self._targets.gap_s
         self._good += ended.outcome is Outcome.LENGTH and is_on_time and is_smooth
         self._stalled += not is_smooth
+        self._refused += ended.outcome is Outcome.QUEUE_FULL
         self._ended += 1
 
     def observe(self, observation: Observation) -> None:

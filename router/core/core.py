@@ -100,7 +100,7 @@ class RouterCore:
         if now >= self._next_renewal_s:
             self._next_renewal_s = now + _RENEW_INTERVAL_S
             self._renew_reservations()
-            self._break_deadlocks()
+            self._break_deadlocks(now)
         self._lifecycle.try_next_suspect()
         if self.members.ready():
             self._last_ready_s = now
@@ -187,7 +187,7 @@ class RouterCore:
             if keys := tuple(key for key, placement in worker.placements.items() if not placement.is_holder):
                 self._port.send(worker.incarnation, wire.Renew(keys))
 
-    def _break_deadlocks(self) -> None:
+    def _break_deadlocks(self, now: float) -> None:
         """A worker whose queue stands behind reservations may be waiting for the worker that waits for it."""
         for worker in self.members.live.values():
             load = worker.load
@@ -195,6 +195,7 @@ class RouterCore:
                 for placement in list(worker.placements.values()):
                     if placement.is_holder and placement.is_leaving:
                         self._dispatcher.take_over(placement.request)
+                        placement.request.mark_stage(now)
                         return
 
     def _update_mode(self, now: float) -> None:
@@ -243,6 +244,7 @@ class RouterCore:
             if not (placement.is_seated or placement.has_begun):
                 if placement.is_holder or not self._dispatcher.drop_target(request):
                     self._lifecycle.requeue(request)
+                    request.mark_stage(now)
             elif request.target or request.tokens_left == 1:
                 continue
             elif taker := best_for_decode(request, takers):

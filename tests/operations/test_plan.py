@@ -28,4 +28,4 @@ def test_a_machine_is_measured_and_its_profile_gives_the_same_plan_again(model_p
     assert load_settings(tmp_path / "baton-plan/baton.yaml").model == str(model_path)
 
     again = baton("plan", *workload, *small, "--profile", "baton-plan/profile.json", cwd=tmp_path)
-    assert again.stdout == first.stdout
+    assert again.stdout.replace("baton-plan-2", "baton-plan") == first.stdout

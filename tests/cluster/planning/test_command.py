@@ -7,8 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 from cluster.cli import app
+from cluster.cli.planning import _workload
 from cluster.errors import BatonError
 from cluster.planning.profile import read_profile
+from cluster.planning.targets import Targets
 from cluster.settings.loading import load_settings
 from tests.cluster.planning.machines import PROFILE, TIMES, WORKER
 
@@ -48,9 +50,12 @@ def test_a_plan_gives_a_plot_and_settings_that_serve_takes(plan, tmp_path):
 
 def test_a_light_load_gets_one_colocated_worker_even_if_the_settings_keep_roles_apart(plan, tmp_path):
     settings = ("router.disaggregate=always", "autoscale.enabled=true", "autoscale.min_workers=2")
-    assert "colocated workers do better" in plan(*LIGHT, *(f"--set={each}" for each in settings))
+    output = plan(*LIGHT, "--first-token-ms", "3000", *(f"--set={each}" for each in settings))
+    assert "colocated workers do better" in output and "Caution: the requests come within" in output
+    assert "# router.disaggregate was always. The plan needs auto." in output
     planned = load_settings(tmp_path / "baton-plan/baton.yaml")
     assert (planned.prefill.replicas, planned.decode.replicas, planned.autoscale.min_workers) == (0, 1, 1)
+    assert planned.autoscale.first_token_ms == 3000
 
 
 @pytest.mark.parametrize(
@@ -61,6 +66,11 @@ def test_a_light_load_gets_one_colocated_worker_even_if_the_settings_keep_roles_
         (("--trace", "x", "--seed", "1"), "--seed has no effect"),
         ((*LIGHT, "--measure", "5"), "--measure has no effect"),
         ((*LIGHT, "--set", "decode.threads=8"), "decode.threads is 8, but the profile was measured with 3"),
+        ((*LIGHT, "--set", "decode.num_gpus=1"), "decode.gpu_layers is -1, but the profile"),
+        (
+            (*LIGHT, "--rate", "500", "--max-workers=1", "--set=router.max_queue=0", "--set=decode.slots=1"),
+            "90.0% were refused by router.max_queue, 0.0% had a late",
+        ),
         ((*LIGHT, "--model", "other"), "model is other, but the profile was measured with made/up"),
         ((*LIGHT, "--gap-ms", "10"), "No number of these workers .* 10 would have too long a gap"),
         ((*LIGHT, "--scale-prompts", "150"), "No number of these workers .* first token late"),
@@ -73,11 +83,18 @@ def test_what_cannot_be_planned_is_explained(plan, arguments, message):
         plan(*arguments)
 
 
-def test_the_settings_that_a_plan_reads_are_not_overwritten(plan, tmp_path):
-    (tmp_path / "baton.yaml").write_text("port: 1  # mine\n")
+def test_no_file_is_overwritten(plan, tmp_path):
+    (tmp_path / "baton-plan").mkdir()
+    (mine := tmp_path / "baton-plan/baton.yaml").write_text("port: 1  # mine\n")
     with pytest.raises(BatonError, match="would overwrite"):
-        plan(*LIGHT, "--config", "baton.yaml", "--out", ".")
-    assert "mine" in (tmp_path / "baton.yaml").read_text()
+        plan(*LIGHT, "--out", "baton-plan")
+    assert "--config baton-plan-2/baton.yaml" in plan(*LIGHT)
+    assert "mine" in mine.read_text()
+
+
+def test_a_run_is_long_enough_for_a_backlog_to_show():
+    patient = Targets(first_token_s=60, first_token_s_per_prompt_token=0)
+    assert _workload(None, ["256:1"], 4, None, None, (1, 1), patient).duration_s > 19 * 60
 
 
 def test_a_profile_of_version_1_opens_whole(tmp_path):

@@ -53,3 +53,13 @@ def test_no_cluster_beyond_the_limit_is_tried(most):
     findings = search(Size(5, 5), 12, Demand(4, 4), most)
     assert findings.best is None
     assert max(result.size.total for result in findings.tried) == most
+
+
+def test_a_second_peak_at_few_prefill_workers_is_found_and_a_tie_goes_to_colocation():
+    def simulate(size):
+        good = 1 if size.total >= 7 and size.prefill <= 1 else 0.8 - 0.1 * abs(size.prefill - 5)
+        return Result(size, good, 1 - good, 0, 1, 1, 0.1, 0.1, 1, 1)
+
+    findings = Search(simulate, Demand(5, 2), Targets(), 20).run()
+    assert (findings.split.size, findings.best.size) == (Size(1, 6), Size(0, 7))
+    assert "do as well here" in list(report.verdict(findings, 20))[1]

@@ -77,3 +77,8 @@ def test_an_engine_that_only_takes_time_behaves_as_one_that_keeps_cells():
     firsts_s = sorted(stream.times_s[0] - stream.arrival_s for stream in streams)
     assert result.gap_p50_s == pytest.approx(np.median(gaps_s), rel=0.02)
     assert result.first_token_p50_s == pytest.approx(firsts_s[15], rel=0.02)
+
+
+def test_silence_is_skipped():
+    trial = Trial(blueprint(), Size(1, 1), Workload([Arrival(0, 9, 2), Arrival(1e9, 9, 2)]), Targets())
+    assert trial.run().good_share == 1

@@ -89,6 +89,8 @@ def test_bad_lengths_are_refused(text):
 
 def test_a_few_requests_beyond_the_context_are_left_out_and_many_are_an_error():
     arrivals = [Arrival(0, 100, 1), *(Arrival(1 + index, 99, 1) for index in range(9))]
-    assert within_context(Workload(arrivals), 100).arrivals == [Arrival(at, 99, 1) for at in range(9)]
-    with pytest.raises(BatonError, match=r"1 of 9 requests exceed .* the longest has 101"):
-        within_context(Workload(arrivals[:9]), 100)
+    assert within_context(Workload(arrivals), 100, 100).arrivals == [Arrival(at, 99, 1) for at in range(9)]
+    with pytest.raises(BatonError, match=r"1 of 9 requests exceed .* the longest has 101. Choose a model"):
+        within_context(Workload(arrivals[:9]), 100, 100)
+    with pytest.raises(BatonError, match="Raise kv_tokens"):
+        within_context(Workload(arrivals[:9]), 100, 8192)

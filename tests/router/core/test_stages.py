@@ -1,4 +1,4 @@
-from tests.router.core.clusters import Cluster, record, served
+from tests.router.core.clusters import Cluster, record, served, spec
 from workers.settings import Role
 
 
@@ -41,3 +41,14 @@ def test_roles_change_under_running_streams_and_outlast_a_restart():
     assert served(before).decode_worker == "prefill-0"
     assert (served(after).prefill_worker, served(after).decode_worker) == ("decode-0", "prefill-0")
     assert cluster.worker_status("decode-0").role == "prefill"
+
+
+def test_a_request_that_a_drain_sends_back_is_in_the_routers_queue():
+    cluster = Cluster(spec("decode-0", slots=1), spec("decode-1", slots=1), disaggregate="auto")
+    for _ in range(6):
+        cluster.submit(record(20, 50))
+    cluster.run_for(0.1)
+    cluster.core.members.drain("decode-0")
+    cluster.run_for(0.1)
+    unplaced = [request.marks[-1][:2] for request in cluster.core.requests.values() if not request.holder]
+    assert unplaced == [("queue", None)] * 2
