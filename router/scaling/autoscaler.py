@@ -1,5 +1,7 @@
 """Decides the workers' roles, and then their number. It does no I/O and reads no clock."""
 
+import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +9,7 @@ from router.backend import Ended, Outcome
 from router.core.core import RouterCore
 from router.core.forecast import Forecast
 from router.core.routing import Auto
-from router.core.view import WorkerView
+from router.core.view import State, WorkerView
 from router.scaling.arrivals import Mix
 from router.scaling.demand import Demand, stream_capacity
 from router.scaling.headcount import Change, Headcount, Sample
@@ -19,6 +21,8 @@ from workers.wire.messages import StepTimed
 _SAMPLE_S = 1.0
 _JOINING_S = 3.0
 """Roles stay as they are for so long after a new worker has joined, because others may follow."""
+_LEAST_SPARE = 0.25
+"""So much of a decode pool counts as spare at any load, or in overload no worker could ever leave it."""
 _REVERSAL_S = 10.0
 """The least time between a change of roles and one in the other direction."""
 
@@ -52,7 +56,7 @@ class Autoscaler:
         self._has_resized = False
         self._joined_s = now - _JOINING_S
         self._reassigned_s = dict.fromkeys(Role, now - _REVERSAL_S)
-        self._is_reassigning = False
+        self._planned: deque[Reassign] = deque()
         if ready := core.members.ready():
             self._demand.measure_on(ready)
 
@@ -77,24 +81,27 @@ class Autoscaler:
     def settled(self, now: float, *, succeeded: bool) -> None:
         """A resize is over, whoever asked for it."""
         self._has_resized = True
+        self._planned.clear()
         self._sample(self._members.ready(), now)
         self._headcount.settled(now, succeeded=succeeded)
 
     def decide(self, now: float) -> Reassign | Resize | None:
         self._demand.notice_arrivals()
-        is_due = now - self._sampled_s >= _SAMPLE_S
-        if not (is_due or self._is_reassigning):
-            return None
-        ready = self._members.ready()
-        if is_due:
+        if now - self._sampled_s >= _SAMPLE_S:
+            ready = self._members.ready()
             self._sample(ready, now)
-        reassign = self._reassign(ready, now)
-        self._is_reassigning = reassign is not None
-        if reassign:
-            self._reassigned_s[reassign.role] = now
-            self._headcount.reassigned(now)
-            return reassign
-        return self._resize(ready, now) if ready else None
+            self._planned = deque(self._reassignments(ready, now))
+            if ready and not self._planned:
+                return self._resize(ready, now)
+        if not self._planned:
+            return None
+        reassign = self._planned.popleft()
+        worker = self._members.by_id.get(reassign.worker_id)
+        if worker is None or worker.state is not State.READY:
+            return None
+        self._reassigned_s[reassign.role] = now
+        self._headcount.reassigned(now)
+        return reassign
 
     def _sample(self, ready: Sequence[WorkerView], now: float) -> None:
         arrivals = self._demand.take(now - self._sampled_s)
@@ -110,37 +117,43 @@ class Autoscaler:
         if not self._has_resized:
             self._started_with = max(self._started_with, known)
 
-    def _reassign(self, ready: Sequence[WorkerView], now: float) -> Reassign | None:
+    def _reassignments(self, ready: Sequence[WorkerView], now: float) -> list[Reassign]:
+        """As far as the nearest split that may be the best, so that more evidence seldom turns it back."""
         if len(ready) < 2 or not self._mix.is_known() or now - self._joined_s < _JOINING_S:
-            return None
+            return []
         prefill = [worker for worker in ready if worker.is_prefill]
         decode = [worker for worker in ready if not worker.is_prefill]
         splits = tolerable_splits(self._mix.total, len(ready), lends=self._lends)
         # With either role empty, every worker does both stages.
         is_colocated = not (prefill and decode)
         if len(prefill) in splits or (is_colocated and len(decode) in splits):
-            return None
+            return []
         if len(prefill) < splits.start:
             role, former, givers = Role.PREFILL, Role.DECODE, decode
+            count = splits.start - len(prefill)
+            if count < len(decode):
+                count = min(count, len(decode) - self._needed_by_streams(ready))
         else:
             role, former, givers = Role.DECODE, Role.PREFILL, prefill
-        if now - self._reassigned_s[former] < _REVERSAL_S:
-            return None
-        if role is Role.PREFILL and not self._streams_fit_without_one(decode):
-            return None
-        giver = min(givers, key=lambda worker: Forecast(worker).backlog_s())
+            count = len(prefill) - splits[-1]
+        if count <= 0 or now - self._reassigned_s[former] < _REVERSAL_S:
+            return []
+        givers.sort(key=lambda worker: Forecast(worker).backlog_s())
         reason = f"prompts are {self._mix.total.prefill_share:.0%} of the arriving work"
-        return Reassign(giver.id, role, reason)
+        return [Reassign(giver.id, role, reason) for giver in givers[:count]]
 
-    def _streams_fit_without_one(self, decode: Sequence[WorkerView]) -> bool:
-        """Streams outlast the load that brought them, and would be crowded onto the remaining workers."""
-        gap_s = self._settings.gap_ms / 1000
-        filled = sum(
-            1 / stream_capacity(worker, stream.request.length, gap_s)
-            for worker in decode
-            for stream in worker.workload().streams
-        )
-        return len(decode) == 1 or filled <= len(decode) - 1
+    def _needed_by_streams(self, ready: Sequence[WorkerView]) -> int:
+        """Streams outlast the load that brought them, and must fit beside those that arrive now.
+
+        Those on prefill workers count too, since they are handed on when prompts come.
+        """
+        filled = 0.0
+        for worker in ready:
+            if streams := worker.workload().streams:
+                length = sum(stream.request.length for stream in streams) / len(streams)
+                filled += len(streams) / stream_capacity(worker, length, self._settings.gap_ms / 1000)
+        arriving = self._mix.total.decode_s / self._mix.total.seconds
+        return math.ceil(min(filled + arriving, filled / _LEAST_SPARE))
 
     def _resize(self, ready: Sequence[WorkerView], now: float) -> Resize | None:
         least = self._settings.min_workers or self._started_with

@@ -147,6 +147,19 @@ def test_a_decode_worker_keeps_its_role_while_its_streams_have_nowhere_to_go():
     assert cluster.split() == (2, 1)
 
 
+def test_a_worker_that_is_removed_before_its_turn_is_not_reassigned():
+    cluster = Cluster(1, 7)
+    for index in range(20):
+        cluster.submit(record(*PROMPTS), index / 100)
+    cluster.timeline.run(cluster.timeline.now + 2, lambda: bool(cluster.decisions))
+    for worker in cluster.core.members.ready():
+        if worker.role is Role.DECODE:
+            cluster.kill(worker.id)
+            cluster.core.forget(worker.id, cluster.timeline.now)
+    cluster.run_for(0.5)
+    assert len(cluster.decisions) == 1
+
+
 def test_failed_growth_is_tried_ever_more_seldom():
     cluster = Cluster(1, 1, max_workers=8, grow_after_s=2)
     cluster.has_spare_nodes = False
