@@ -100,6 +100,9 @@ class RouterServer:
         """Until its process ends. Raises `DrainError`."""
         self._call_soon(lambda: self._service.drain(worker_id, until_restart=True))
 
+    def expect_removal(self, worker_id: str) -> None:
+        self._call_soon(lambda: self._service.expect_removal(worker_id))
+
     def forget(self, worker_id: str) -> None:
         self._call_soon(lambda: self._service.forget(worker_id))
 

@@ -62,6 +62,7 @@ class RouterService:
         self._listeners: dict[str, Listener] = {}
         self._unreachable: set[bytes] = set()
         self._restart_timers: dict[str, asyncio.TimerHandle] = {}
+        self._leaving: set[str] = set()
         self._is_read_scheduled = False
         self._failure: Exception | None = None
         self._taking_down: asyncio.Future[None] | None = None
@@ -84,9 +85,19 @@ class RouterService:
         finally:
             self._loop.remove_reader(self._socket.fileno())
 
+    def expect_removal(self, worker_id: str) -> None:
+        """Its process is about to be ended for good. That is no fault, of the worker or of its requests."""
+        self._leaving.add(worker_id)
+
     def forget(self, worker_id: str) -> None:
         """The worker has been removed for good."""
+        is_listed = worker_id in self.core.members.by_id
+        self._leaving.add(worker_id)
         self.core.forget(worker_id, time.monotonic())
+        self._leaving.remove(worker_id)
+        if is_listed:
+            _log.info("%s has left", worker_id, extra=_event("worker_left", worker=worker_id))
+            self._metrics.notice_removal()
         self.refusals.pop(worker_id, None)
         if timer := self._restart_timers.pop(worker_id, None):
             timer.cancel()
@@ -169,6 +180,8 @@ class RouterService:
         self._listeners.pop(ended.request_id).on_end(ended)
 
     def observe(self, observation: ports.Observation) -> None:
+        if isinstance(observation, ports.WorkerLost) and observation.worker_id in self._leaving:
+            return
         self._metrics.observe(observation)
         self.monitor.observe(observation)
         match observation:
@@ -181,8 +194,6 @@ class RouterService:
                 event = _event("worker_refused", worker=worker_id, reason=reason)
                 _log.error("%s is turned away: %s", worker_id, reason, extra=event)
                 self.refusals[worker_id] = reason
-            case ports.WorkerLost(worker_id, _, 0) if self.scaler.is_removing(worker_id):
-                _log.info("%s has left", worker_id, extra=_event("worker_left", worker=worker_id))
             case ports.WorkerLost(worker_id, reason, requests):
                 event = _event("worker_lost", worker=worker_id, reason=reason, requests=requests)
                 _log.warning(
@@ -225,7 +236,11 @@ class RouterService:
         else:
             self._schedule_read()
         while self._unreachable:
-            self.core.lose(self._unreachable.pop(), _DISCONNECTED, time.monotonic())
+            worker = self.core.members.live.get(incarnation := self._unreachable.pop())
+            if worker and worker.id in self._leaving:
+                self.forget(worker.id)
+            else:
+                self.core.lose(incarnation, _DISCONNECTED, time.monotonic())
 
     def _receive(self, incarnation: bytes, data: bytes) -> None:
         try:

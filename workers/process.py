@@ -90,9 +90,15 @@ class WorkerProcess:
 
     def run(self, locate_router: Callable[[], str]) -> NoReturn:
         self._watchdog.start()
-        last_reason = None
+        reason = last_reason = None
         while True:
             self._router = RouterLink(self._network, locate_router())
+            # Only now, because a router that is not found again has gone with the cluster.
+            if reason != last_reason:
+                _log.warning(
+                    "Dropping %d requests to join the router anew: %s", len(self._worker.jobs), reason
+                )
+            last_reason = reason
             joined_s = time.monotonic()
             self._router.send(self._worker.join(self._profile))
             try:
@@ -101,11 +107,6 @@ class WorkerProcess:
                 self._watchdog.rest()
                 self._router.close()
                 self._gate.clear()
-            if reason != last_reason:
-                _log.warning(
-                    "Dropping %d requests to join the router anew: %s", len(self._worker.jobs), reason
-                )
-            last_reason = reason
             time.sleep(max(0.0, joined_s + _SHORTEST_SESSION_S - time.monotonic()))
 
     def report(self, report: wire.Report) -> None:

@@ -209,6 +209,10 @@ class RouterActor(_Actor[RouterLaunch]):
                 return True
         return False
 
+    def expect_removal(self, worker_id: str) -> None:
+        if self._server:
+            self._server.expect_removal(worker_id)
+
     def forget(self, worker_id: str) -> None:
         if self._server:
             self._server.forget(worker_id)

@@ -152,6 +152,8 @@ class Supervisor:
             states, _ = _roll_call()
             draining = [worker_id for worker_id in draining if states.get(worker_id) == "draining"]
         for worker_id in worker_ids:
+            if worker_id not in keep_listed:
+                _ask_router("expect_removal", worker_id)
             registry.remove(worker_id)
         # Until then the router would take the old process for the new one.
         deadline_s = time.monotonic() + _CALL_TIMEOUT_S

@@ -43,6 +43,10 @@ class Metrics:
     def ended(self, ended: Ended, prompt_tokens: int) -> None:
         self._cluster.ended(ended, prompt_tokens, self._clock())
 
+    def notice_removal(self) -> None:
+        """Without waiting for a scrape, or a new worker with the same id would count as a restart."""
+        self._workers.update(self._status().workers, self._clock())
+
     def observe(self, observation: ports.Observation) -> None:
         match observation:
             case ports.WorkerJoined(worker_id):

@@ -178,6 +178,35 @@ def test_a_closed_connection_is_a_death_and_the_stream_goes_on(rig):
     assert served(*rig.answer(record())).decode_worker == "decode-0"
 
 
+def test_a_planned_removal_is_no_fault_and_costs_a_stream_no_retry(rig, caplog):
+    rig.stop_router()
+    rig.start_router(max_retries=0)
+    rig.start_worker("prefill-0")
+    rig.start_worker("decode-0", steps=10)
+    rig.until_states("ready", "ready")
+    rig.service.expect_removal("decode-0")
+    assert served(*rig.answer(record(40, 30))).migrations == 1
+    assert [worker.id for worker in rig.service.status().workers] == ["prefill-0"]
+    assert not caplog.records
+
+    rig.start_worker("decode-0", steps=10)
+    rig.until_states("ready", "ready")
+    assert b'baton_workers_lost_total{worker="decode-0"} 0.0' in (page := rig.service.metrics())
+    assert b'baton_worker_restarts_total{worker="decode-0"} 0.0' in page
+
+    rig.service.submit((client := Client(record(40, 30))).record, client)
+    rig.until_states("ready", "lost")
+    assert outcome(client) is Outcome.FAILED
+
+
+def test_a_worker_that_outlives_its_cluster_says_nothing(caplog):
+    rig = Rig()
+    rig.start_worker("decode-0")
+    rig.until_states("ready")
+    rig.close()
+    assert not caplog.records
+
+
 def test_a_step_that_hangs_ends_the_worker_and_the_stream_goes_on(rig, monkeypatch):
     hangs = queue.Queue()
     monkeypatch.setattr(worker_process, "_exit_hung", hangs.put)
