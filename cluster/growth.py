@@ -43,6 +43,8 @@ class Growth:
             for name, resident in residents.items()
         }
         self._placed: dict[str, Node] = {}
+        self.warnings: list[str] = []
+        """From `launches`, for whoever asked for the growth."""
 
     def place(self, nodes: Sequence[Node]) -> dict[str, str]:
         """For each newcomer that has no node, a sentence that names the missing resource."""
@@ -106,14 +108,16 @@ class Growth:
             for name in staying
             if (threads := self._blueprint.threads.get(name, shares[name]))
         }
-        if sum(shares.values()) <= node.cores < (total := sum((shares | held).values())):
-            logger.warning(
-                "Running workers keep their threads, so those on %s run %d on %d usable core(s) and will "
-                "slow each other down. Set `threads` to leave room for growth.",
-                node.address,
-                total,
-                node.cores,
+        if (total := sum((shares | held).values())) > node.cores:
+            crowded = (
+                f"The workers on {node.address} run {total} threads on {node.cores} usable core(s) and will "
+                "slow each other down."
             )
+            # Where even the fair shares are too many, `share_cores` has logged it.
+            if sum(shares.values()) <= node.cores:
+                crowded += " Running workers keep their threads, so set `threads` to leave room for growth."
+                logger.warning("%s", crowded)
+            self.warnings.append(crowded)
         return shares
 
 

@@ -31,6 +31,8 @@ class RayFleet:
         self.launch = launch
         """The latest, whose blueprint may be newer than the router."""
         self._lock: Any = None
+        self._added: dict[str, WorkerLaunch] = {}
+        """The registry has launches only for a detached deployment."""
 
     @property
     def blueprint(self) -> Blueprint:
@@ -52,18 +54,23 @@ class RayFleet:
 
     def grow(
         self, scaling: Scaling, placement_timeout_s: float | None, report: Report, cancelled: threading.Event
-    ) -> None:
+    ) -> list[str]:
         def check() -> None:
             if cancelled.is_set():
                 raise BatonError("It was cancelled.")
 
+        if placement_timeout_s and self.blueprint.target is None:
+            raise ScaleError(
+                "A placement timeout waits for nodes to join a Ray cluster, and this deployment was started "
+                "without --address."
+            )
         if placement_timeout_s is None:
             placement_timeout_s = self.blueprint.settings.placement_timeout_s
         size = Size(scaling.prefill, scaling.decode)
         with _as_scale_error():
-            launches = self._plan(size, placement_timeout_s if self.blueprint.target else 0, report, check)
-            if not launches:
-                return
+            growth = self._plan(size, placement_timeout_s if self.blueprint.target else 0, report, check)
+            if not (launches := growth.launches(self.launch.common)):
+                return []
             journal.write(scaling, undo=list(launches))
             report(ScalingState.STARTING, f"Starting {', '.join(launches)}.")
             try:
@@ -73,6 +80,8 @@ class RayFleet:
                 if isinstance(error, BatonError):
                     raise BatonError(f"{error} {_AS_IT_WAS}") from None
                 raise
+            self._added |= launches
+            return growth.warnings
 
     def shrink(self, scaling: Scaling, report: Report) -> None:
         size = Size(scaling.prefill, scaling.decode)
@@ -108,19 +117,17 @@ class RayFleet:
     def _is_detached(self) -> bool:
         return bool(self.blueprint.target and self.blueprint.target.detached)
 
-    def _plan(
-        self, size: Size, timeout_s: float, report: Report, check: Callable[[], None]
-    ) -> dict[str, WorkerLaunch]:
+    def _plan(self, size: Size, timeout_s: float, report: Report, check: Callable[[], None]) -> Growth:
         deadline_s = time.monotonic() + timeout_s
         while True:
             running = _workers()
-            growth = Growth(self.blueprint, size, _residents(running))
+            growth = Growth(self.blueprint, size, _residents(running, self._added))
             nodes = read_nodes(running)
             if self.blueprint.target is None:
                 # A private instance reports what is free only now and then, and has no other tenant.
                 nodes = [replace(node, free=node.total) for node in nodes]
             if not (shortfalls := growth.place(nodes)):
-                return growth.launches(self.launch.common)
+                return growth
             missing = _summarize(list(shortfalls.values()))
             if (left_s := deadline_s - time.monotonic()) <= 0:
                 raise BatonError(f"Not every worker can be placed. {missing}")
@@ -155,9 +162,13 @@ def _workers() -> dict[str, registry.Running]:
     return {name: actor for name, actor in registry.survey().items() if name != ROUTER}
 
 
-def _residents(running: Mapping[str, registry.Running]) -> dict[str, Resident]:
+def _residents(
+    running: Mapping[str, registry.Running], added: Mapping[str, WorkerLaunch]
+) -> dict[str, Resident]:
     return {
-        name: Resident(actor.node_id, actor.launch if isinstance(actor.launch, WorkerLaunch) else None)
+        name: Resident(
+            actor.node_id, actor.launch if isinstance(actor.launch, WorkerLaunch) else added.get(name)
+        )
         for name, actor in running.items()
     }
 

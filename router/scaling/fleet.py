@@ -19,8 +19,11 @@ class Fleet(Protocol):
 
     def grow(
         self, scaling: Scaling, placement_timeout_s: float | None, report: Report, cancelled: threading.Event
-    ) -> None:
-        """Add the missing workers, all or none. What can be refused is refused before the first report."""
+    ) -> list[str]:
+        """Add the missing workers, all or none, and return warnings for the operator.
+
+        What can be refused is refused before the first report.
+        """
 
     def shrink(self, scaling: Scaling, report: Report) -> None:
         """Drain and remove the surplus workers."""

@@ -41,12 +41,6 @@ class Scaler:
     def is_busy(self) -> bool:
         return self._task is not None and not self._task.done()
 
-    def is_removing(self, worker_id: str) -> bool:
-        latest = self.latest
-        if latest is None or latest.state is not ScalingState.DRAINING:
-            return False
-        return worker_id not in Size(latest.prefill, latest.decode).ids()
-
     def open(self, autoscale: AutoscaleSettings, *, after_restart: bool = False) -> None:
         """A deployment has converged. Its workers start out in the roles that their ids say."""
         self._refusal = None
@@ -64,10 +58,8 @@ class Scaler:
         self, prefill: int | None, decode: int | None, placement_timeout_s: float | None
     ) -> Scaling:
         def choose(launched: Size) -> tuple[Size, Size]:
-            size = Size(
-                launched.prefill if prefill is None else prefill,
-                launched.decode if decode is None else decode,
-            )
+            now = self._serving(launched)
+            size = Size(now.prefill if prefill is None else prefill, now.decode if decode is None else decode)
             return size, size
 
         if self._fleet is None:
@@ -127,12 +119,15 @@ class Scaler:
 
     def _changing(self, role: Role, change: int) -> _Choice:
         def choose(launched: Size) -> tuple[Size, Size]:
-            members = self._core.members.by_id
-            now = Size.counting(members[w].role if w in members else pool_of(w) for w in launched.ids())
+            now = self._serving(launched)
             serving = now.plus(role, max(change, -now.of(role)))
             return pools_for(launched, serving), serving
 
         return choose
+
+    def _serving(self, launched: Size) -> Size:
+        members = self._core.members.by_id
+        return Size.counting(members[w].role if w in members else pool_of(w) for w in launched.ids())
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:
         self._cancelled.clear()
@@ -164,7 +159,9 @@ class Scaler:
                 size, serving = choose(launched)
                 scaling = Scaling(secrets.token_hex(8), by, size.prefill, size.decode, ScalingState.STARTING)
                 self._check_takers(launched, size)
-                await asyncio.to_thread(fleet.grow, scaling, placement_timeout_s, report, self._cancelled)
+                warnings = await asyncio.to_thread(
+                    fleet.grow, scaling, placement_timeout_s, report, self._cancelled
+                )
                 # Before the drain, which looks for takers by their roles.
                 for worker_id, role in roles_for(size, serving).items():
                     if worker_id in self._core.members.by_id:
@@ -184,7 +181,7 @@ class Scaler:
                     return  # Nothing has happened that the autoscaler should wait out.
             self._settle(succeeded=False)
         else:
-            advance(ScalingState.DONE, f"The cluster has {size} worker(s).")
+            advance(ScalingState.DONE, " ".join([f"The cluster has {serving} worker(s).", *warnings]))
             self._settle(succeeded=True)
 
     async def _recover(self, fleet: Fleet) -> None:

@@ -39,16 +39,29 @@ class Running:
 
     def grow(self, prefill, decode, *joined):
         """The shortfalls, or else the launches."""
-        growth = Growth(self.blueprint, Size(prefill, decode), self.residents)
+        self.growth = growth = Growth(self.blueprint, Size(prefill, decode), self.residents)
         return growth.place([*self.nodes, *joined]) or growth.launches(self.common)
 
 
-def test_a_newcomer_is_launched_as_a_deployment_of_that_size_would(caplog):
+def test_a_newcomer_is_launched_as_a_deployment_of_that_size_would():
     running = Running()
     larger = plan_deployment(Settings(decode={"replicas": 2}), MODEL, "model")
     fresh = plan_launches(larger, running.common, dict.fromkeys(larger.workers, node("a")), 8000)
     assert running.grow(1, 2) == {"decode-1": fresh["decode-1"]}
-    assert "run 8 on 6 usable core(s)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cores", "pool", "words"),
+    [
+        (6, {}, "run 8 threads on 6 usable core(s) and will slow each other down. Running workers keep"),
+        (2, {}, "run 3 threads on 2 usable core(s)"),
+        (6, {"threads": 2}, None),
+    ],
+)
+def test_more_threads_than_cores_give_a_warning(cores, pool, words):
+    running = Running(node("a", cores=cores), prefill=pool, decode=pool)
+    running.grow(1, 2)
+    assert [words in warning for warning in running.growth.warnings] == ([True] if words else [])
 
 
 def test_running_workers_stay_and_newcomers_spread():

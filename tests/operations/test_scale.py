@@ -90,6 +90,8 @@ def test_it_grows_and_shrinks_under_load_and_through_router_restarts(cluster):
     assert cluster.worker_pids() == {"prefill-0": pids["prefill-0"]}
     assert "0 decode, by the operator: done" in baton("status", "--url", cluster.url).stdout
     assert [record["worker"] for record in records(cluster, "worker_left")] == ["decode-0"]
+    assert not records(cluster, "worker_lost")
+    assert cluster.metric("baton_workers_lost_total") == 0
     stages = [record["state"] for record in records(cluster, "scaling")]
     assert stages == ["starting", "done", "starting", "failed", "draining", "done"]
 
@@ -99,6 +101,7 @@ def test_it_grows_and_shrinks_under_load_and_through_router_restarts(cluster):
     [
         ({"prefill": 0, "decode": 0}, "a cluster needs a worker"),
         ({"prefill": 1024}, "No node has the memory"),
+        ({"decode": 1, "placement_timeout_s": 5}, "without --address"),
     ],
 )
 def test_a_refusal_names_its_cause_and_changes_nothing(cluster, size, words):

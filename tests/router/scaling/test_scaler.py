@@ -23,6 +23,7 @@ class Fleet:
         self.size = Size.counting(map(pool_of, core.members.by_id))
         self.is_held = False
         self.refusal = self.failure = self.roles_at_drain = None
+        self.warnings = []
         self.may_finish = threading.Event()
         self.may_finish.set()
 
@@ -42,6 +43,7 @@ class Fleet:
             raise ScaleError("It was cancelled.")
         if self.failure:
             raise self.failure
+        return self.warnings
 
     def shrink(self, scaling, report):
         self.size = Size(scaling.prefill, scaling.decode)
@@ -80,13 +82,19 @@ def rig(monkeypatch):
         yield Rig(runner.get_loop(), autoscaler)
 
 
-def test_an_operators_scaling_keeps_the_other_pool_and_sends_every_worker_home(rig):
-    rig.decide(Reassign("prefill-1", Role.DECODE, "streams"))
-    assert rig.members.by_id["prefill-1"].role is Role.DECODE
+def test_an_operators_scaling_keeps_the_other_roles_number_and_sends_every_worker_home(rig):
+    rig.decide(Reassign("prefill-0", Role.DECODE, "streams"))
+    assert rig.members.by_id["prefill-0"].role is Role.DECODE
     assert rig.scale(decode=3).state is ScalingState.STARTING
-    assert (rig.finish().state, rig.fleet.size) == (ScalingState.DONE, Size(2, 3))
-    assert rig.members.by_id["prefill-1"].role is Role.PREFILL
+    assert (rig.finish().state, rig.fleet.size) == (ScalingState.DONE, Size(1, 3))
+    assert rig.members.by_id["prefill-0"].role is Role.PREFILL
     assert rig.autoscaler.settled.call_args.kwargs == {"succeeded": True}
+
+
+def test_the_last_word_has_the_fleets_warnings(rig):
+    rig.fleet.warnings = ["It is crowded."]
+    rig.scale(decode=2)
+    assert rig.finish().detail == "The cluster has 2 prefill and 2 decode worker(s). It is crowded."
 
 
 def test_a_role_gets_a_taker_before_its_own_worker_is_drained(rig):
