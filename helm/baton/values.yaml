@@ -8,7 +8,7 @@ image:
 # Baton's own settings, as in docs/settings.md. A change here is applied without restarting a pod.
 settings:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  placement_timeout_s: 120  # New pods have an image to pull.
+  # placement_timeout_s defaults to 120, for an image to be pulled. With maxReplicas, to 900, for a machine too.
 
 # Each of the three groups also takes nodeSelector, tolerations, affinity, topologySpreadConstraints,
 # priorityClassName, runtimeClassName, podAnnotations and rayStartParams.
@@ -24,6 +24,7 @@ head:
 
 # One worker to a pod. It runs as many threads as its CPU limit allows.
 # A limit of nvidia.com/gpu gives it those GPUs and puts all layers on them.
+# With maxReplicas, a role's pods follow its workers: from minReplicas, by default 0, up to that many.
 prefill:
   replicas: 1
   resources:
@@ -32,6 +33,10 @@ decode:
   replicas: 1
   resources:
     limits: {cpu: 2, memory: 4Gi}
+
+# KubeRay's autoscaler, which runs in the head's pod if a role has maxReplicas. Also takes resources.
+podAutoscaler:
+  idleTimeoutSeconds: 300  # How long a pod without a worker stays.
 
 keys:
   # A Secret with `api-keys` (comma-separated) and `admin-key`. Default: the chart makes one.
@@ -75,7 +80,7 @@ networkPolicy:
   gatewayFrom: []
 
 disruptionBudget:
-  # Evictions take one worker at a time.
+  # Evictions leave all workers but one, counted from settings.autoscale.min_workers or else the replicas.
   workers: true
   # The head cannot be evicted, so draining its node waits until you delete the pod.
   head: false

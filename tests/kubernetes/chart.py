@@ -4,6 +4,7 @@ Neither runs here. What this says about them was read in KubeRay's source and Ku
 """
 
 import base64
+import copy
 import json
 import math
 import re
@@ -63,6 +64,35 @@ def groups(objects: list[dict]) -> dict[str, dict]:
     }
 
 
+def pod_template(objects: list[dict], role: str) -> dict:
+    """With what KubeRay adds to the head for its autoscaler."""
+    cluster, template = the(objects, "RayCluster"), copy.deepcopy(groups(objects)[role]["template"])
+    if role != "head" or not cluster["spec"].get("enableInTreeAutoscaling"):
+        return template
+    name, options, spec = cluster["metadata"]["name"], cluster["spec"]["autoscalerOptions"], template["spec"]
+    given = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": RAY_TOKEN,
+        "KUBERAY_GEN_AUTOSCALER_START_CMD": (
+            f"ray kuberay-autoscaler --cluster-name {name} --cluster-namespace default"
+        ),
+    }
+    sidecar = {
+        key: copy.deepcopy(value)
+        for key, value in options.items()
+        if key not in ("version", "idleTimeoutSeconds")
+    }
+    sidecar["name"] = "autoscaler"
+    sidecar["env"][:0] = [{"name": variable, "value": value} for variable, value in given.items()]
+    spec["containers"].append(sidecar)
+    for container in (spec["containers"][0], sidecar):
+        if all(mount["mountPath"] != "/tmp/ray" for mount in container["volumeMounts"]):
+            container["volumeMounts"].append({"name": "ray-logs", "mountPath": "/tmp/ray"})
+    if all(volume["name"] != "ray-logs" for volume in spec["volumes"]):
+        spec["volumes"].append({"name": "ray-logs", "emptyDir": {}})
+    return template
+
+
 @dataclass(frozen=True)
 class Mount:
     volume: str
@@ -116,7 +146,9 @@ def containers(
     `secrets` adds to those that the chart and KubeRay make.
     """
     group = groups(objects)[role]
-    template = group["template"]
+    template = pod_template(objects, role)
+    if any(spec["name"] == "autoscaler" for spec in template["spec"]["containers"]):
+        group = group | {"rayStartParams": group["rayStartParams"] | {"no-monitor": "true"}}
     assert template["metadata"]["annotations"]["ray.io/overwrite-container-cmd"] == "true"
     known = {**made_secrets(objects), **(secrets or {})}
     config_maps = {found["metadata"]["name"]: found["data"] for found in of_kind(objects, "ConfigMap")}

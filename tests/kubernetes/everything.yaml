@@ -29,6 +29,8 @@ prefill:
   podAnnotations: {team: search}
 decode:
   replicas: 3
+  minReplicas: 1
+  maxReplicas: 6
   resources:
     limits: {cpu: 4, memory: 16Gi, nvidia.com/gpu: "1"}
   affinity:
@@ -40,6 +42,10 @@ decode:
       topologyKey: kubernetes.io/hostname
       whenUnsatisfiable: ScheduleAnyway
       labelSelector: {matchLabels: {app.kubernetes.io/component: decode}}
+podAutoscaler:
+  idleTimeoutSeconds: 30
+  resources:
+    limits: {cpu: 1, memory: 1Gi}
 keys: {existingSecret: our-keys}
 hubToken: {name: hub, key: token}
 modelCache:

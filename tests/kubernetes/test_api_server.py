@@ -2,14 +2,22 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from cluster.runtime.environment import local_environment, make_private_home
 from tests.kubernetes.api_server import api_server
-from tests.kubernetes.chart import CHART, ROLES, groups, render, the
+from tests.kubernetes.chart import CHART, ROLES, pod_template, render, the
 
 DRY_RUN = ("--namespace=restricted", "--dry-run=server")
+READ_AS_THE_AUTOSCALER = """\
+import json, sys
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+print(json.dumps(_derive_autoscaling_config_from_ray_cr(json.load(sys.stdin))["available_node_types"]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +56,14 @@ def named(api_version, kind, name):
 
 
 def pods(objects):
+    templates = {role: pod_template(objects, role) for role in ROLES}
     return [
         {
             **named("v1", "Pod", role),
-            "metadata": {"name": role, **group["template"]["metadata"]},
-            "spec": group["template"]["spec"],
+            "metadata": {"name": role, **template["metadata"]},
+            "spec": template["spec"],
         }
-        for role, group in groups(objects).items()
+        for role, template in templates.items()
     ]
 
 
@@ -91,3 +100,36 @@ def test_an_upgrade_keeps_the_keys_and_changes_the_settings(server):
     assert "slots: 7" in data("configmap", "baton-chat")["settings.yaml"]
     assert data("secret", "baton-chat-keys") == keys
     assert keys["api-keys"] != keys["admin-key"]
+
+
+def test_rays_autoscaler_reads_each_group_as_room_for_one_worker(server, everything, tmp_path):
+    cluster = server.create([the(render(everything), "RayCluster")], *DRY_RUN, "--output=json").stdout
+    read = subprocess.check_output(
+        [sys.executable, "-c", READ_AS_THE_AUTOSCALER],
+        input=cluster,
+        text=True,
+        env=local_environment(os.environ, make_private_home(tmp_path)),
+    )
+    prefill, decode = (json.loads(read)[role] for role in ("prefill", "decode"))
+    assert [(group["min_workers"], group["max_workers"]) for group in (prefill, decode)] == [(2, 2), (1, 6)]
+    assert prefill["resources"].items() >= {"prefill": 1, "GPU": 2}.items()
+    assert decode["resources"].items() >= {"decode": 1, "GPU": 1}.items()
+
+
+def test_an_upgrade_keeps_what_the_autoscaler_has_asked_for(server):
+    def upgrade(*flags):
+        server.run("helm", "upgrade", "--install", "--reuse-values", "grown", CHART, *flags)
+        found = server.run("kubectl", "get", "raycluster", "baton-grown", "--output=json").stdout
+        decode = json.loads(found)["spec"]["workerGroupSpecs"][1]
+        return decode["replicas"], decode.get("scaleStrategy")
+
+    assert upgrade("--set=decode.maxReplicas=5") == (1, None)
+    leaving = {"workersToDelete": ["an-idle-pod"]}
+    patch = [
+        {"op": "replace", "path": f"/spec/workerGroupSpecs/1/{field}", "value": value}
+        for field, value in {"replicas": 4, "scaleStrategy": leaving}.items()
+    ]
+    server.run("kubectl", "patch", "raycluster", "baton-grown", "--type=json", f"--patch={json.dumps(patch)}")
+
+    assert upgrade("--set=settings.decode.slots=7") == (4, leaving)
+    assert upgrade("--set=decode.maxReplicas=3", "--force-conflicts") == (3, leaving)

@@ -31,6 +31,7 @@ from tests.kubernetes.chart import (
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 OUR_SECRETS = {"our-keys": {"api-keys": "first,second", "admin-key": "admin"}, "hub": {"token": "hf_token"}}
+GROWING = {"prefill": {"maxReplicas": 2}, "decode": {"maxReplicas": 4}}
 SET_BY_THE_CHART = {
     "host",
     "port",
@@ -98,6 +99,11 @@ def test_lint(values):
         ({"prometheusRule": {"enabled": True}}, "serviceMonitor.enabled"),
         ({"prefill": {"replicas": 0}, "decode": {"replicas": 0}}, "cannot both be 0"),
         ({"modelCache": {"claim": {"volumeName": "a"}, "volume": {"emptyDir": {}}}}, "not both"),
+        ({"decode": {"replicas": 3, "maxReplicas": 2}}, "decode.replicas is above decode.maxReplicas"),
+        ({"decode": {"minReplicas": 1}}, "decode.minReplicas needs a decode.maxReplicas"),
+        ({"settings": {"autoscale": {"max_workers": 3}}}, "max_workers is 3, but there can be only 2 pods"),
+        ({"settings": {"autoscale": {"max_workers": 6}}, "decode": {"maxReplicas": 4}}, "only 5 pods"),
+        ({"head": {"resources": None}, "decode": {"maxReplicas": 4}}, "head.resources needs a cpu limit"),
     ],
 )
 def test_bad_values_are_refused(values, complaint):
@@ -158,12 +164,17 @@ def test_switches_leave_their_objects_out():
     assert {found["kind"] for found in render(off)} == {"ConfigMap", "RayCluster", "Secret", "Service"}
 
 
+def test_values_from_an_earlier_release_may_lack_whole_sections():
+    """`helm upgrade --reuse-values` does not add the new defaults."""
+    render(dict.fromkeys(("prometheusRule", "grafanaDashboard", "podAutoscaler")) | GROWING)
+
+
 def test_the_default_settings_load(tmp_path):
     objects = render()
     settings = settings_of(objects, tmp_path)
     keys = made_secrets(objects)["baton-keys"]
     assert [key.get_secret_value() for key in settings.gateway.api_keys] == [keys["api-keys"]]
-    assert settings.host == "0.0.0.0"
+    assert (settings.host, settings.placement_timeout_s) == ("0.0.0.0", 120)
     assert (settings.decode.num_gpus, settings.decode.gpu_layers) == (0, 0)
 
 
@@ -207,6 +218,32 @@ def test_new_settings_and_replicas_leave_the_pod_templates_alone():
     for count in ("replicas", "minReplicas", "maxReplicas"):
         assert (before["decode"].pop(count), after["decode"].pop(count)) == (1, 5)
     assert after == before
+
+
+@pytest.mark.parametrize(("given", "most"), [({}, 6), ({"max_workers": 4}, 4)])
+def test_batons_autoscaler_may_fill_the_pods_and_waits_for_them(tmp_path, given, most):
+    objects = render(GROWING | {"settings": {"autoscale": {"enabled": True, "min_workers": 1} | given}})
+    settings = settings_of(objects, tmp_path)
+    assert (settings.autoscale.max_workers, settings.placement_timeout_s) == (most, 900)
+    assert [groups(objects)[role]["minReplicas"] for role in GROWING] == [0, 0]
+    assert the(objects, "PodDisruptionBudget")["spec"]["minAvailable"] == 0
+
+
+def test_only_a_head_with_an_autoscaler_reaches_the_api_server(objects, values):
+    scales = the(objects, "RayCluster")["spec"].get("enableInTreeAutoscaling", False)
+    assert scales == ("maxReplicas" in values.get("decode", {}))
+    specs = [group["template"]["spec"] for group in groups(objects).values()]
+    assert [spec["automountServiceAccountToken"] for spec in specs] == [scales, False, False]
+    workers_policy = "Never" if scales else None
+    assert [spec.get("restartPolicy") for spec in specs] == [None, workers_policy, workers_policy]
+
+
+def test_the_heads_containers_all_see_rays_sockets(objects):
+    def volume(container):
+        above = [mount for mount in container.mounts if "/tmp/ray".startswith(mount.path)]
+        return max(above, key=lambda mount: len(mount.path)).volume
+
+    assert len({*map(volume, pod(objects, "head").values())}) == 1
 
 
 def test_every_container_gets_the_hub_token(everything):

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from cluster.runtime.environment import RAY_SETTINGS
 from tests.kubernetes.chart import CHART, RAY_TOKEN, containers, render
 
 DEPLOYER = runpy.run_path(str(CHART / "files" / "keep_applied.py"))
@@ -135,6 +137,21 @@ def test_the_deployer_shares_rays_token_and_sockets(tmp_path):
     ray, deployer = container(tmp_path, "head"), container(tmp_path, "head", "deployer")
     assert deployer.env["RAY_AUTH_TOKEN"] == RAY_TOKEN
     assert deployer.env["TMPDIR"] == ray.env["TMPDIR"] == str(tmp_path / "tmp")
+
+
+def test_the_autoscaler_reports_no_usage_and_its_container_outlives_it(tmp_path, baton):
+    sidecar = container(tmp_path, "head", "autoscaler", {"decode": {"maxReplicas": 2}})
+    (baton.folder / "fail").touch()
+    (baton.folder / "ray").symlink_to("baton")
+    (baton.folder / "sleep").symlink_to(shutil.which("true"))
+    with subprocess.Popen(sidecar.argv, env=baton.env(sidecar)) as process:
+        try:
+            baton.wait_for_call(2)
+        finally:
+            process.terminate()
+    assert baton.calls[1][:3] == ["kuberay-autoscaler", "--cluster-name", "baton"]
+    assert Path(sidecar.env["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}\n"
+    assert {item for item in RAY_SETTINGS.items() if "USAGE" in item[0]} <= sidecar.env.items()
 
 
 def test_the_deployer_applies_again_only_when_it_must(tmp_path, baton, gateway, start_deployer):

@@ -37,6 +37,11 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- $_ := set $settings "host" "0.0.0.0" -}}
 {{- $_ = set $settings "port" (include "baton.gatewayPort" . | int) -}}
 {{- $_ = set $settings "shutdown_grace_s" (sub .Values.terminationGracePeriodSeconds 15) -}}
+{{- $scales := include "baton.scalesPods" . | empty | not -}}
+{{- $_ = set $settings "placement_timeout_s" (dig "placement_timeout_s" (ternary 900 120 $scales) $settings) -}}
+{{- if and $scales ($settings.autoscale).enabled (not ($settings.autoscale).max_workers) -}}
+{{- $_ = set $settings.autoscale "max_workers" (include "baton.mostPods" . | int) -}}
+{{- end -}}
 {{- if not .Values.keys.requireApiKey -}}
 {{- $_ = set $settings "gateway" (set ($settings.gateway | default dict) "allow_keyless_remote" true) -}}
 {{- end -}}

@@ -10,6 +10,10 @@ volumeMounts:
   - {name: model-cache, mountPath: /var/cache/baton}
   {{- /* On the head it is shared: the deployer reaches Ray through the sockets in it. */}}
   - {name: tmp, mountPath: /tmp}
+  {{- if include "baton.scalesPods" . }}
+  {{- /* KubeRay would otherwise put those sockets on a volume that the deployer lacks. */}}
+  - {name: ray-logs, mountPath: /tmp/ray}
+  {{- end }}
   {{- with .Values.volumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -62,7 +66,13 @@ annotations:
 {{- define "baton.podSpec" -}}
 {{- $root := first . -}}
 {{- $values := $root.Values -}}
-automountServiceAccountToken: false
+{{- $scales := include "baton.scalesPods" $root | empty | not -}}
+{{- $isHead := eq (last .) "head" -}}
+automountServiceAccountToken: {{ and $scales $isHead }}
+{{- if and $scales (not $isHead) }}
+{{- /* The autoscaler never finds a pod idle once its Ray has restarted. KubeRay replaces the pod instead. */}}
+restartPolicy: Never
+{{- end }}
 enableServiceLinks: false
 {{- /* The pause process is then PID 1, and reaps what Ray orphans. */}}
 shareProcessNamespace: true
@@ -88,6 +98,10 @@ volumes:
     {{- end }}
   - name: tmp
     emptyDir: {}
+  {{- if $scales }}
+  - name: ray-logs
+    emptyDir: {}
+  {{- end }}
   {{- with $values.volumes }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

@@ -1,5 +1,5 @@
 {{- /* A RayCluster has no scale subresource, so only a whole minAvailable works for its pods. */}}
-{{- $workers := add .Values.prefill.replicas .Values.decode.replicas }}
+{{- $workers := (.Values.settings.autoscale).min_workers | default (add .Values.prefill.replicas .Values.decode.replicas) }}
 {{- $budgets := dict
   "workers" (dict "components" (list "prefill" "decode") "minAvailable" (sub $workers 1))
   "head" (dict "components" (list "head") "minAvailable" 1)

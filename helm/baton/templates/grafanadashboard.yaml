@@ -1,4 +1,4 @@
-{{- if .Values.grafanaDashboard.enabled }}
+{{- if (.Values.grafanaDashboard).enabled }}
 {{- $name := printf "%s-dashboard" (include "baton.name" .) }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,4 +1,4 @@
-{{- if .Values.prometheusRule.enabled }}
+{{- if (.Values.prometheusRule).enabled }}
 {{- if not .Values.serviceMonitor.enabled }}
 {{- fail "prometheusRule needs serviceMonitor.enabled: its rules select the labels that the monitor gives." }}
 {{- end }}

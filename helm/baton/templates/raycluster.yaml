@@ -3,6 +3,7 @@
 {{- if not (add .Values.prefill.replicas .Values.decode.replicas) }}
 {{- fail "prefill.replicas and decode.replicas cannot both be 0." }}
 {{- end }}
+{{- include "baton.checkScaling" . }}
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -12,6 +13,10 @@ spec:
   rayVersion: {{ .Chart.Annotations.rayVersion | quote }}
   authOptions: {mode: token}
   upgradeStrategy: {type: {{ .Values.upgradeStrategy }}}
+  {{- if include "baton.scalesPods" . }}
+  enableInTreeAutoscaling: true
+  autoscalerOptions: {{- include "baton.autoscalerOptions" . | nindent 4 }}
+  {{- end }}
   headGroupSpec:
     # The head is ready only once a worker has joined it, so workers must find it before that.
     headService:
@@ -59,9 +64,7 @@ spec:
     {{- range $role := list "prefill" "decode" }}
     {{- $group := get $.Values $role }}
     - groupName: {{ $role }}
-      replicas: {{ int $group.replicas }}
-      minReplicas: {{ int $group.replicas }}
-      maxReplicas: {{ int $group.replicas }}
+      {{- include "baton.podCounts" (list $ $role) | nindent 6 }}
       # Each worker asks Ray for one of these, so a pod holds exactly one.
       resources: { {{- $role }}: "1"}
       rayStartParams: {{- include "baton.rayStartParams" (list $ $role) | nindent 8 }}
