@@ -1,15 +1,20 @@
 """A clock that runs while the calling thread does not sleep."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
-def busy_s() -> float:
+class BusyClock:
     """Waiting for a core counts, where Linux tells of it: a starved router is as late as a loaded one."""
-    try:
-        waited_ns = int(_SCHEDULER_STATISTICS.read_text().split()[1])
-    except OSError:
-        waited_ns = 0
-    return time.thread_time() + waited_ns / 1e9
+
+    def __init__(self) -> None:
+        self._waited_ns = 0
+
+    def __call__(self) -> float:
+        # The last reading stands while the process is out of descriptors, or the clock would jump.
+        with suppress(OSError, IndexError, ValueError):
+            self._waited_ns = int(_SCHEDULER_STATISTICS.read_text().split()[1])
+        return time.thread_time() + self._waited_ns / 1e9

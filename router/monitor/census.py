@@ -4,7 +4,7 @@ Where a request waits is not why it waits. When prefill is slow, reservations fi
 and newcomers stand in `reserve`. So whoever lacks a seat is charged to whatever keeps the seats taken.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -59,13 +59,15 @@ class _Seats:
 def take_census(
     requests: Collection[Request],
     workers: Iterable[WorkerView],
-    refused: int,
+    refused: Counter[str | None],
     work: Mapping[str, Work],
     now: float,
 ) -> Census:
-    """`refused` got a 429 since the last census, and would otherwise stand in the router's queue."""
+    """`refused` got a 429 since the last census: by the worker that had no seat, or None for the router."""
     online = [request for request in requests if not request.rank.offline]
     judged = online or requests
+    if online and _is_offline_queue_longer(requests):
+        refused = Counter()
     seats, unplaced = _sort(judged, now)
     steps_s = {worker.id: _stream_step_s(worker, its) for worker, its in seats.items() if its.streams}
     held_up: defaultdict[Cause, float] = defaultdict(float)
@@ -88,22 +90,27 @@ def take_census(
         ):
             if count:
                 held_up[Cause(verdict, worker.id)] += count
-        if its.unseated or _is_full(worker):
+        if its.unseated or _is_full(worker) or refused[worker.id]:
             is_crowded = any(seats[other].prompts > 1 for other in its.prompt_workers)
-            cause = Cause(
-                _seat_cause(worker, its, is_slow, is_crowded, work.get(worker.id, Work())), worker.id
-            )
+            verdict = _seat_cause(worker, its, is_slow, is_crowded, work.get(worker.id, Work()), now)
+            cause = Cause(verdict, worker.id)
             blocked.append(cause)
             if late := sum(_is_late(placement, now) for placement in its.unseated):
                 held_up[cause] += late
-    if unplaced + refused:
+    if shut_out := unplaced + refused.total():
         for cause in blocked:
-            held_up[cause] += (unplaced + refused) / len(blocked)
+            held_up[cause] += shut_out / len(blocked)
     return Census(now, len(judged), bool(judged) and not online, dict(held_up), steps_s)
 
 
 def allowed_pause_s(worker: WorkerView) -> float:
     return max(_LEAST_PAUSE_S, _PAUSE_STEPS * worker.load.target_step_s)
+
+
+def _is_offline_queue_longer(requests: Iterable[Request]) -> bool:
+    """Both queues have the same bound, so the shorter one turns nobody away."""
+    waiting = Counter(request.rank.offline for request in requests if request.is_waiting)
+    return waiting[True] > waiting[False]
 
 
 def _sort(requests: Iterable[Request], now: float) -> tuple[dict[WorkerView, _Seats], int]:
@@ -176,7 +183,9 @@ def _is_full(worker: WorkerView) -> bool:
     return worker.load.running + worker.load.reserved >= worker.profile.slots
 
 
-def _seat_cause(worker: WorkerView, its: _Seats, is_slow: bool, is_crowded: bool, work: Work) -> Verdict:
+def _seat_cause(
+    worker: WorkerView, its: _Seats, is_slow: bool, is_crowded: bool, work: Work, now: float
+) -> Verdict:
     """More seats help only if those who hold them are not themselves waiting for something."""
     if its.stalled_arrivals + its.stalled_departures > (its.streams + its.prompts) / 2:
         return Verdict.HANDOFF
@@ -189,11 +198,19 @@ def _seat_cause(worker: WorkerView, its: _Seats, is_slow: bool, is_crowded: bool
         return Verdict.PREFILL
     if _is_full(worker):
         return Verdict.SLOTS
-    load, profile, first = worker.load, worker.profile, its.unseated[0]
+    load, profile = worker.load, worker.profile
+    has_all_adapters = len(load.adapters) >= profile.adapter_slots
+    if not its.unseated:
+        # It had a slot for those that it turned away, and they are no longer here to be looked at.
+        is_roomy = load.kv_used < profile.kv_total / 2
+        return Verdict.ADAPTER_SLOTS if load.adapters and has_all_adapters and is_roomy else Verdict.KV_MEMORY
+    first = its.unseated[0]
+    if not first.is_answered and now - first.placed_s > PATIENCE_S:
+        return Verdict.PREFILL if its.prompts or worker.is_prefill else Verdict.DECODE
     if its.prompt_workers and _awaits_prefix(first):
         return Verdict.PREFILL
     adapter = first.request.record.adapter
-    if adapter and adapter not in load.adapters and len(load.adapters) >= profile.adapter_slots:
+    if adapter and adapter not in load.adapters and has_all_adapters:
         return Verdict.ADAPTER_SLOTS
     if load.paused or load.kv_used + first.remaining + first.request.tokens_left > profile.kv_total:
         return Verdict.KV_MEMORY

@@ -14,6 +14,7 @@ _BUSY_ROUTER = 0.85
 _LEAST_HELD_UP = 0.5
 _LEAST_HELD_UP_SHARE = 0.1
 """Of the requests in flight. A large cluster always has a straggler."""
+_LEAST_FAILED_HANDOFFS = 2
 _SPARE_SHARE = 0.5
 _NAMED_WORKERS = 3
 
@@ -58,7 +59,7 @@ def diagnose(evidence: Evidence) -> Bottleneck:
     if evidence.recent.busy_share >= _BUSY_ROUTER:
         # Every stage looks slow to a router that hears of it late.
         bottleneck, findings = _router(evidence), []
-    elif counts.abandoned_handoffs > counts.handoffs:
+    elif counts.abandoned_handoffs >= max(_LEAST_FAILED_HANDOFFS, counts.handoffs + 1):
         bottleneck = _failing_handoffs(evidence)
     elif findings:
         bottleneck = _stage(findings[0], evidence)
@@ -74,6 +75,8 @@ def diagnose(evidence: Evidence) -> Bottleneck:
         notes.append(f"{_SUBJECTS[runner_up.verdict]} also {_holds(runner_up)}.")
     if counts.refused:
         notes.append(f"{_count(counts.refused, 'request')} just got a 429, because the queue was full.")
+    if counts.abandoned_handoffs and bottleneck.verdict is not Verdict.HANDOFF:
+        notes.append(f"{_count(counts.abandoned_handoffs, 'hand-off')} just failed. The log has the cause.")
     if counts.failed:
         notes.append(f"{_count(counts.failed, 'request')} just failed. The log has the cause.")
     return replace(bottleneck, notes=tuple(notes))
@@ -94,9 +97,10 @@ def _findings(evidence: Evidence) -> list[_Finding]:
     for worker_id, count in evidence.slow_handoffs.items():
         handoffs[worker_id] = max(handoffs[worker_id], count)
     in_flight = sum(census.judged for census in censuses) / len(censuses)
+    alive = {worker.id for worker in evidence.workers.values() if worker.state is not State.LOST}
     findings = []
     for verdict, by_worker in by_verdict.items():
-        held_up, present = sum(by_worker.values()), by_worker.keys() & evidence.workers.keys()
+        held_up, present = sum(by_worker.values()), by_worker.keys() & alive
         if present and held_up >= max(_LEAST_HELD_UP, _LEAST_HELD_UP_SHARE * in_flight):
             worst = max(sorted(present), key=by_worker.__getitem__)
             findings.append(_Finding(verdict, held_up, evidence.workers[worst]))
@@ -115,7 +119,7 @@ def _stage(finding: _Finding, evidence: Evidence) -> Bottleneck:
             fact = f"Prompts wait for their turn, while the cluster computes {rate:,.0f} tokens/s."
             advice = _add_workers(evidence, "prefill", "decode")
         case Verdict.DECODE if step_s <= load.target_step_s:
-            fact = f"Streams stand still on {worker.id}, though they are not too many for it."
+            fact = f"Requests stand still on {worker.id}, though they are not too many for it."
             advice = f"Look at that worker's machine, {profile.node}, and at its log."
         case Verdict.DECODE:
             fact = (

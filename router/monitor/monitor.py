@@ -1,5 +1,6 @@
 """Hears what the router does, and sums it up. All calls happen on the event loop's thread."""
 
+import logging
 import math
 from bisect import bisect_left
 from collections import Counter, deque
@@ -10,7 +11,7 @@ from router.core.core import RouterCore
 from router.core.ports import HandOffAbandoned, HandOffCompleted, Observation
 from router.core.view import State, WorkerView
 from router.monitor.activity import Activity, Rates, WorkerActivity
-from router.monitor.busy import busy_s
+from router.monitor.busy import BusyClock
 from router.monitor.census import Census, take_census
 from router.monitor.diagnosis import Evidence, diagnose
 from router.monitor.histogram import BOUNDS_S, percentiles
@@ -19,22 +20,25 @@ from router.monitor.periods import MINUTE_S, RECENT_S, Periods, Recent, Work
 from router.monitor.traces import Traces
 from workers.wire.messages import StepTimed
 
+_log = logging.getLogger("baton.router")
+
 _CENSUS_INTERVAL_S = 1.0
 
 
 class Monitor:
     def __init__(
-        self, core: RouterCore, clock: Callable[[], float], busy_clock: Callable[[], float] = busy_s
+        self, core: RouterCore, clock: Callable[[], float], busy_clock: Callable[[], float] | None = None
     ) -> None:
         self._core = core
         self.clock = clock
         self._origin_s = clock()
-        self._periods = Periods(self._origin_s, busy_clock)
+        self._periods = Periods(self._origin_s, busy_clock or BusyClock())
         self._links = Links(self._origin_s)
         self._traces = Traces(self._origin_s)
         self._censuses: deque[Census] = deque(maxlen=round(RECENT_S / _CENSUS_INTERVAL_S))
         self._next_census_s = -math.inf
-        self._refused_since_census = 0
+        self._refused_since_census: Counter[str | None] = Counter()
+        self._has_failed = False
 
     def token(self, wait_s: float, is_first: bool) -> None:
         period = self._periods.at(self.clock())
@@ -51,15 +55,20 @@ class Monitor:
         work.prefill_s += prefill_s
         work.decode_s += step.step_s - prefill_s
         # Not in the other calls, which come while the core is in the middle of a change.
-        if now >= self._next_census_s:
-            self._take_census(now)
+        if now >= self._next_census_s and not self._has_failed:
+            try:
+                self._take_census(now)
+            except Exception:
+                # It only reads, so the router is sound, and its streams are worth more than a verdict.
+                self._has_failed = True
+                _log.exception("The dashboard cannot judge the bottleneck. Serving goes on")
 
     def ended(self, ended: Ended, prompt_tokens: int) -> None:
         now = self.clock()
         counts = self._periods.at(now).counts
         if ended.outcome is Outcome.QUEUE_FULL:
             counts.refused += 1
-            self._refused_since_census += 1
+            self._refused_since_census[ended.marks[-1].worker_id if ended.marks else None] += 1
             return
         counts.finished += 1
         counts.failed += ended.outcome is Outcome.FAILED
@@ -107,9 +116,9 @@ class Monitor:
 
     def _take_census(self, now: float) -> None:
         requests, workers = self._core.requests.values(), self._core.members.live.values()
-        refused, self._refused_since_census = self._refused_since_census, 0
-        self._next_census_s = now + _CENSUS_INTERVAL_S
+        refused, self._refused_since_census = self._refused_since_census, Counter()
         self._censuses.append(take_census(requests, workers, refused, self._periods.recent(now).work, now))
+        self._next_census_s = now + _CENSUS_INTERVAL_S
 
 
 def _rates(recent: Recent) -> Rates:

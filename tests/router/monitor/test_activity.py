@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from router.backend import Outcome, Stage
-from router.monitor.busy import busy_s
+from router.monitor.busy import BusyClock
 from router.monitor.periods import HISTORY_S, PERIOD_S
 from router.monitor.traces import MOST_TRACES
 from tests.router.core.clusters import record, served
@@ -45,14 +45,26 @@ def test_workers_show_reservations_and_what_their_time_went_to():
     assert [trace.outcome for trace in activity.requests].count(None) == 1
 
 
-@pytest.mark.parametrize(("statistics", "waited_s"), [("7 5000000000 3\n", 5), (None, 0)])
+@pytest.mark.parametrize(("statistics", "waited_s"), [("7 5000000000 3\n", 5), ("\n", 0), (None, 0)])
 def test_the_wait_for_a_core_counts_as_busy_where_it_is_known(monkeypatch, tmp_path, statistics, waited_s):
     path = tmp_path / "schedstat"
     if statistics:
         path.write_text(statistics)
     monkeypatch.setattr("router.monitor.busy._SCHEDULER_STATISTICS", path)
     monkeypatch.setattr(time, "thread_time", lambda: 2.0)
-    assert busy_s() == 2 + waited_s
+    clock = BusyClock()
+    assert clock() == 2 + waited_s
+    path.unlink(missing_ok=True)
+    assert clock() == 2 + waited_s
+
+
+def test_a_fault_in_the_census_is_logged_once_and_ends_no_stream(monkeypatch, caplog):
+    cluster = Watched()
+    with monkeypatch.context() as patch:
+        patch.setattr("router.monitor.monitor.take_census", lambda *_: 1 / 0)
+        cluster.finish_exactly(*cluster.offer(1, 3, 40, 5))
+    assert [entry.exc_info[0] for entry in caplog.records] == [ZeroDivisionError]
+    assert len(cluster.monitor.activity().requests) == 3
 
 
 def test_a_new_role_shows():

@@ -1,15 +1,18 @@
 """The real core and real schedulers are driven into each state, and the verdict must name it."""
 
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
-from router.backend import Stage
+from router.backend import DrainError, Stage, UnknownWorkerError
+from router.core.ports import HandOffAbandoned
 from router.monitor.activity import Verdict
 from tests.router.core.clusters import record, spec, text
 from tests.router.monitor.watched import Watched
 from workers.scheduling.costs import StepCosts
+from workers.settings import Role
 
 SLOW = StepCosts(0.05, 0.01, 0.01, 1e-6, 0.01, 1e-6, 16)
 """100 prompt tokens a second, and 19 streams within the gap target. Few steps make a test quick."""
@@ -119,6 +122,16 @@ def test_a_worker_that_hangs_is_named_before_it_is_given_up():
     assert "stand still on decode-0" in cluster.bottleneck().evidence
 
 
+@pytest.mark.parametrize(
+    ("worker_id", "verdict"), [("prefill-0", Verdict.PREFILL), ("decode-0", Verdict.DECODE)]
+)
+def test_a_worker_that_hangs_with_free_slots_does_not_lack_slots(worker_id, verdict):
+    cluster = cluster_of(heartbeat_timeout_s=30)
+    cluster.nodes[worker_id].frozen_until_s = 20
+    cluster.offer(2, 4, 40, 10)
+    assert verdicts(cluster, 3) == {verdict}
+
+
 def test_more_adapters_than_fit_are_not_charged_to_memory():
     cluster = cluster_of(decode={"adapter_slots": 1})
     for name in ("law", "medicine", "poetry"):
@@ -151,6 +164,38 @@ def test_corrupt_kv_shows_as_failing_hand_offs():
     cluster.offer(1, 4, 20, 4)
     bottleneck = cluster.bottleneck(4)
     assert (bottleneck.verdict, bottleneck.title) == (Verdict.HANDOFF, "Hand-offs are failing")
+
+
+def test_one_failed_hand_off_is_only_a_note():
+    cluster = cluster_of()
+    cluster.observe(HandOffAbandoned("request", "the KV is corrupt"))
+    bottleneck = cluster.bottleneck()
+    assert bottleneck.verdict is Verdict.IDLE and "1 hand-off just failed" in bottleneck.notes[0]
+
+
+@either_mode
+def test_refusals_for_lack_of_cells_are_not_keeping_up(mode):
+    small = {"kv_tokens": 128, "capacity_policy": "guaranteed_no_evict"}
+    cluster = cluster_of(mode, small, small, max_queue=0)
+    # Off the beat of the censuses, none of which sees a request that is about to be refused.
+    cluster.run_for(0.1)
+    cluster.offer(4, 7, 24, 80)
+    assert verdicts(cluster, 3.1) == {Verdict.KV_MEMORY}
+
+
+def test_refusals_for_lack_of_room_for_adapters_are_not_charged_to_memory():
+    cluster = cluster_of(decode={"adapter_slots": 1}, max_queue=0)
+    for index in range(24):
+        cluster.submit(replace(record(4, 200), adapter="medicine" if index else "law"), index / 4)
+    assert verdicts(cluster, 2.1) == {Verdict.ADAPTER_SLOTS}
+
+
+def test_refused_offline_work_is_not_charged_to_online_requests():
+    cluster = cluster_of(max_queue=4)
+    cluster.offer(10, 8, 4, 100, offline=True)
+    cluster.offer(0.5, 8, 4, 40)
+    assert verdicts(cluster, 4) == {Verdict.KEEPING_UP}
+    assert any("429" in note for note in cluster.bottleneck().notes)
 
 
 def test_refusals_count_though_nobody_waits():
@@ -188,6 +233,14 @@ def test_a_lost_worker_is_the_verdict_until_something_is_held_up():
     assert bottleneck.verdict is Verdict.PREFILL and "decode-1" in bottleneck.notes[0]
 
 
+def test_a_lost_worker_is_not_said_to_be_slow():
+    cluster = cluster_of(decode={"slots": 16, "target_step_ms": 100})
+    cluster.offer(8, 2, 4, 200)
+    assert "On decode-0" in cluster.bottleneck(6).evidence
+    cluster.kill("decode-0")
+    assert "On decode-0" not in cluster.bottleneck(0.5).evidence
+
+
 def test_without_workers_it_says_so_until_they_are_back():
     cluster = cluster_of()
     for worker_id in ("prefill-0", "decode-0"):
@@ -219,10 +272,10 @@ def test_the_verdict_ends_with_the_backlog():
 
 @either_mode
 @pytest.mark.parametrize("seed", range(3))
-def test_every_moment_of_a_troubled_run_has_a_verdict(mode, seed):
-    """The monitor runs inside the router, which an exception would end."""
+def test_every_moment_of_a_troubled_run_has_a_verdict(mode, seed, caplog):
     draw, small = random.Random(seed), {"slots": 3, "kv_tokens": 256}
     cluster = cluster_of(mode, small, small, decoders=2, max_queue=6)
+    members = cluster.core.members
     for _ in range(100):
         cluster.submit(record(draw.randint(1, 150), draw.randint(1, 60), offline=draw.random() < 0.3))
         worker_id = draw.choice(list(cluster.nodes))
@@ -232,6 +285,11 @@ def test_every_moment_of_a_troubled_run_has_a_verdict(mode, seed):
             cluster.core.forget(worker_id, cluster.timeline.now)
         elif draw.random() < 0.2:
             cluster.cancel(draw.choice(list(cluster.transcripts)))
+        elif draw.random() < 0.2:
+            with suppress(DrainError, UnknownWorkerError):
+                members.assign(worker_id, draw.choice(list(Role)))
+                draw.choice([members.drain, members.undrain])(worker_id)
         verdict = cluster.bottleneck(draw.random() / 2).verdict
-        assert (verdict is Verdict.NO_WORKERS) == (not cluster.core.members.ready())
+        assert (verdict is Verdict.NO_WORKERS) == (not members.ready())
         assert verdict is not Verdict.IDLE or not cluster.core.requests
+    assert not [entry for entry in caplog.records if entry.exc_info]
