@@ -196,6 +196,27 @@ def test_text_stays_text_behind_a_path_prefix(page, cluster):
     for selector in ("#answer", "#answer-status", "#decode-pool"):
         expect(page.locator(selector)).to_contain_text(MARKUP)
     assert page.locator("main img").count() == 0
+    page.locator("#answer > span").last.evaluate("(text) => text.replaceChildren('שלום')")
+    text, answer = (page.locator(name).last.bounding_box() for name in ("#answer > span", "#answer"))
+    assert text["x"] > answer["x"] + answer["width"] / 2
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_large_pool_shows_its_troubled_workers_first_and_an_error_shows_its_message(page, cluster):
+    data = activity(cluster)
+    states = ["ready"] * 253 + ["drained", "draining", "lost"]
+    workers = [
+        data["workers"][0] | {"id": f"decode-{index}", "role": "decode", "state": state}
+        for index, state in enumerate(states)
+    ]
+    reply = {"json": data | {"workers": workers, "handoffs": []}}
+    page.route("**/activity", lambda route: route.fulfill(**reply))
+    page.route("**/models", lambda route: route.fulfill(json={"data": [{"id": MARKUP}]}))
+    page.goto(cluster.url)
+    expect(page.locator(".tiled .worker .state")).to_have_text(states[::-1])
+    expect(page.locator("#model")).to_have_text(MARKUP)
+    reply.update(status=500, json={"error": {"message": "Internal error."}})
+    expect(page.locator("#connection")).to_have_text("Internal error.")
     page.unroute_all(behavior="ignoreErrors")
 
 

@@ -3,7 +3,9 @@
 const STORED_KEY = "baton.key";
 const TIMEOUT_MS = 5000;
 
-export class Unauthorized extends Error {}
+/** The server answered, with an error. */
+export class Refused extends Error {}
+export class Unauthorized extends Refused {}
 
 // A browser may refuse storage. The key then lasts until the page is reloaded.
 function stored(action) {
@@ -29,7 +31,7 @@ async function call(path, options) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The server answered ${response.status}.`;
-  throw response.status === 401 ? new Unauthorized(message) : new Error(message);
+  throw response.status === 401 ? new Unauthorized(message) : new Refused(message);
 }
 
 export const get = async (path) => (await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();

@@ -1,6 +1,7 @@
 export const STAGES = { queue: "Queue", reserve: "Reserve", prefill: "Prefill", handoff: "Hand-off", decode: "Decode" };
 
-const short = (value) => (value >= 10 ? Math.round(value) : Number(value.toFixed(1))).toLocaleString("en");
+const digits = new Intl.NumberFormat("en");
+const short = (value) => digits.format(value >= 10 ? Math.round(value) : Number(value.toFixed(1)));
 
 export const number = short;
 export const compact = (value) => (value >= 1e6 ? `${short(value / 1e6)}M` : value >= 1e3 ? `${short(value / 1e3)}k` : short(value));

@@ -31,7 +31,7 @@ function describe({ sender, receiver, count, size_bytes, mean_wait_ms }) {
 
 export function drawHandoffs({ handoffs, now_s }) {
   const listed = handoffs.slice(0, LISTED).map(describe);
-  show(byId("handoffs"), listed.length ? listed : [html("li", {}, "No hand-off in the last minute")]);
+  show(byId("handoffs"), listed.length ? listed : [html("li", {}, "No hand-off between these workers in the last minute")]);
 
   const cards = new Map([...document.querySelectorAll(".worker")].map((card) => [card.dataset.worker, card]));
   const frame = byId("pools").getBoundingClientRect();

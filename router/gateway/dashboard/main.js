@@ -1,4 +1,4 @@
-import { Unauthorized, get, hasKey, setKey } from "./api.js";
+import { Refused, Unauthorized, get, hasKey, setKey } from "./api.js";
 import { drawChart } from "./chart.js";
 import { byId } from "./dom.js";
 import { followRequest, ownRequestId } from "./prompt.js";
@@ -54,7 +54,7 @@ async function poll() {
   if (thisPoll !== latestPoll) return;
   if (reply instanceof Unauthorized) return askForKey(hasKey() ? "That key was not accepted." : "");
   timer = setTimeout(poll, INTERVAL_MS);
-  if (reply instanceof Error) return setConnection("lost", "No answer, retrying");
+  if (reply instanceof Error) return setConnection("lost", reply instanceof Refused ? reply.message : "No answer, retrying");
   activity = reply[0];
   if (needsModel) byId("model").textContent = reply[1].data[0].id;
   byId("key-form").hidden = true;

@@ -6,6 +6,7 @@ import { drawHandoffs } from "./handoffs.js";
 
 const MOST_ROOMY = 3;
 const MOST_DENSE = 12;
+const STATE_ORDER = ["lost", "draining", "drained", "ready"];
 
 const meter = (title, parts) =>
   html("div", { class: "meter", role: "img", title, "aria-label": title },
@@ -52,7 +53,7 @@ function card(worker) {
 
 export function drawWorkers(activity) {
   // In a long list, those that need attention must not be out of sight.
-  const workers = activity.workers.toSorted((a, b) => (b.state === "lost") - (a.state === "lost"));
+  const workers = activity.workers.toSorted((a, b) => STATE_ORDER.indexOf(a.state) - STATE_ORDER.indexOf(b.state));
   const pools = ["prefill", "decode"].map((role) => [role, workers.filter((worker) => worker.role === role)]);
   const largest = Math.max(...pools.map(([, pool]) => pool.length));
   byId("pools").className = largest > MOST_DENSE ? "tiled" : largest > MOST_ROOMY ? "dense" : "";
