@@ -15,7 +15,7 @@ from cluster.deployment import PlannedWorker
 from cluster.errors import BatonError
 from cluster.launch import ROUTER
 from cluster.placement import Node, Placement, place
-from cluster.runtime import registry
+from cluster.runtime import journal, registry
 from router.scaling.size import pool_of
 from workers.settings import WorkerSettings
 
@@ -38,10 +38,13 @@ def check_own_node() -> None:
 
 def report_homeless(workers: Mapping[str, PlannedWorker]) -> None:
     """Ray waits in silence for a node to restart a worker on."""
+    running = registry.survey()
+    # One that a growth is starting holds its resources before it has a node, and would seem to lack them.
+    starting = entry.undo if (entry := journal.read()) else []
     homeless = {
         name: workers.get(name) or _as_scaling_added(name, actor)
-        for name, actor in registry.survey().items()
-        if name != ROUTER and not actor.node_id
+        for name, actor in running.items()
+        if name != ROUTER and name not in starting and not actor.node_id
     }
     for shortfall in place(homeless, read_nodes({}), {}).shortfalls.values():
         logger.warning("A worker is waiting for a node. %s", shortfall)

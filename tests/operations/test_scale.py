@@ -146,6 +146,23 @@ def test_the_autoscaler_adds_a_worker_under_load(model_path):
         assert records(cluster, "resize_decided")[0]["reason"]
 
 
+def test_a_worker_that_is_being_added_is_not_reported_as_waiting_for_a_node():
+    # Ray may not be imported into this process. Nothing here starts it.
+    script = """
+from cluster.runtime import journal, nodes, registry
+waiting = registry.Running(None, None, {"disk": 1})
+registry.survey = lambda: {"decode-1": waiting, "decode-2": waiting}
+journal.read = lambda: journal.Entry(None, undo=["decode-2"])
+nodes.read_nodes = lambda _: []
+nodes.report_homeless({})
+"""
+    said = subprocess.check_output(
+        [sys.executable, "-c", script], env=environment(), stderr=subprocess.STDOUT, text=True
+    )
+    assert "decode-1 needs 1 of the resource 'disk'" in said
+    assert "decode-2" not in said
+
+
 def test_the_charts_deployer_asks_to_keep_the_scale(tmp_path):
     (settings := tmp_path / "settings.yaml").touch()
     # The command ends the deployer, which would otherwise go on to watch a gateway.
