@@ -34,6 +34,7 @@ def server(tmp_path_factory):
         ):
             server.run("kubectl", "create", "-f", crd)
         server.wait_for("/apis/ray.io/v1/rayclusters")
+        server.wait_for("/apis/ray.io/v1")
         server.wait_for("/apis/monitoring.coreos.com/v1/servicemonitors")
         server.wait_for("/apis/monitoring.coreos.com/v1/prometheusrules")
         level = {"pod-security.kubernetes.io/enforce": "restricted"}
