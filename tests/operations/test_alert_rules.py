@@ -92,8 +92,8 @@ def verdict(tmp_path):
     def run(changes, expected, job="baton"):
         """What promtool makes of the claim that just the `expected` label sets fire after half an hour."""
         targets = {
-            f'job="{job}",instance="changed"': HEALTHY | changes,
-            'job="baton",instance="other"': HEALTHY,
+            f'job="{job}",instance="changed",pod="old",node="old"': HEALTHY | changes,
+            'job="baton",instance="other",pod="new",node="new"': HEALTHY,
         }
         inputs = [
             {"series": f"{name}{{{target},{labels}}}", "values": values}

@@ -54,6 +54,17 @@ def test_every_panel_has_data(prometheus):
     assert any(not empty() for _ in range(20)), empty()
 
 
+def test_every_legend_tells_its_panels_series_apart(prometheus):
+    """Grouping by a label that does not exist is no error to Prometheus."""
+
+    def is_labelled(name, query):
+        found = prometheus.get("query", query=as_grafana_sends(query))["result"]
+        wanted = set(re.findall(r"\{\{(\w+)\}\}", name))
+        return all(series["metric"].keys() == wanted for series in found)
+
+    assert [name for name, query in PANEL_QUERIES.items() if not is_labelled(name, query)] == []
+
+
 def test_the_variables_find_the_deployment(prometheus, cluster):
     found = {}
     for variable in DASHBOARD["templating"]["list"][1:]:

@@ -15,8 +15,8 @@ groups:
 
       - alert: BatonRouterGone
         expr: |
-          group without (instance, pod) (present_over_time(baton_overloaded{job!=""}[1h]))
-          unless group without (instance, pod) (up{job!=""})
+          group without (instance, pod, node) (present_over_time(baton_overloaded{job!=""}[1h]))
+          unless group without (instance, pod, node) (up{job!=""})
         for: 5m
         labels: {severity: critical}
         annotations:
