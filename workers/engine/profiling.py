@@ -71,7 +71,8 @@ class _Profiler:
         """Streams, and the tokens of a prompt beside them."""
         tile, few = self._tile, [streams for streams in self._stream_counts if streams <= 8]
         yield from ((streams, 0) for streams in [*self._stream_counts, *few])
-        yield from ((0, chunk) for chunk in (tile // 8, tile - 1, tile, self._random.randint(tile, 3 * tile)))
+        for least, most in ((2, tile // 2), (tile // 2, tile - 1), (tile, 2 * tile), (tile, 3 * tile)):
+            yield 0, self._random.randint(least, most)
         yield from ((self._random.choice(few), self._random.randint(2, tile // 4)) for _ in range(3))
 
     def _compute_states(self, deadline_s: float) -> list[_State]:
@@ -100,12 +101,16 @@ class _Profiler:
             return
         # Half are short, so that a stream's own cost is not lost beside that of its attention.
         state = random.choice([fitting[0], random.choice(fitting)])
+        # Half the prompts are new. Theirs are the steps that most first tokens wait for.
+        begun = random.choice([None, random.choice(fitting)]) if chunk else None
         if layout.shared:
-            spare = layout.cells - sequences * (state.length + chunk + 2)
+            spare = layout.cells - streams * (state.length + 2) - chunk - (begun.length if begun else 0)
             most = min(spare // states[-1].length, layout.sequence_ids - sequences)
             for _ in range(random.choice([0, random.randint(0, most)])):
                 self._import(states[-1])
-        ids = [self._import(state) for _ in range(sequences)]
+        ids = [self._import(state) for _ in range(streams)]
+        if chunk:
+            ids.append(self._import(begun) if begun else self._take_id())
         if not chunk:
             # A stream's steps follow each other, and the second reuses the first one's graph.
             self._engine.forward([self._chunk(each, 1) for each in ids])
@@ -114,7 +119,8 @@ class _Profiler:
 
     def _chunk(self, sequence_id: int, length: int) -> Chunk:
         tokens = self._random.choices(_TOKENS, k=length)
-        return Chunk(sequence_id, self._engine.length(sequence_id), tokens, length > 1, length == 1)
+        start = self._engine.length(sequence_id)
+        return Chunk(sequence_id, start, tokens, length > 1, wants_logits=length == 1 or start == 0)
 
     def _step(self, chunks: list[Chunk]) -> None:
         started_s = time.perf_counter()
@@ -125,14 +131,17 @@ class _Profiler:
         self._steps.append(TimedStep(shape, self._occupied, elapsed_s))
 
     def _import(self, state: _State) -> int:
-        sequence_id, started_s = self._used_ids, time.perf_counter()
+        sequence_id, started_s = self._take_id(), time.perf_counter()
         if not self._engine.import_range(sequence_id, 0, state.length, state.data):
             raise EngineError("the engine refused its own KV")
         self._copy_s += time.perf_counter() - started_s
         self._copied += state.length
-        self._used_ids += 1
         self._occupied += state.length
         return sequence_id
+
+    def _take_id(self) -> int:
+        self._used_ids += 1
+        return self._used_ids - 1
 
     def _clear(self) -> None:
         for sequence_id in range(self._used_ids):
@@ -148,8 +157,9 @@ def fit(timings: Sequence[Timings]) -> StepTimes:
         [
             [
                 *(shape.decoded >= streams for streams in counts),
+                shape.attended - shape.short_attended,
                 shape.short,
-                shape.attended,
+                shape.short_attended,
                 (shape.decoded + shape.short) * cells,
                 shape.tiled,
                 shape.tiled_attended,

@@ -12,8 +12,10 @@ class StepTimes:
 
     streams_s: tuple[tuple[int, float], ...]
     """A step's time by its number of streams, from none up. Kernels take several at once, so it bends."""
-    short_token_s: float
     attention_s: float
+    short_token_s: float
+    short_attention_s: float
+    """Less than a stream's: a chunk's tokens read the same cells."""
     pool_s: float
     tiled_token_s: float
     tiled_attention_s: float
@@ -24,8 +26,9 @@ class StepTimes:
     def step_s(self, shape: StepShape, occupied_cells: int) -> float:
         return (
             self._decode_s(shape.decoded)
+            + (shape.attended - shape.short_attended) * self.attention_s
             + shape.short * self.short_token_s
-            + shape.attended * self.attention_s
+            + shape.short_attended * self.short_attention_s
             + (shape.decoded + shape.short) * occupied_cells * self.pool_s
             + shape.tiled * (self.tiled_token_s + occupied_cells * self.tiled_pool_s)
             + shape.tiled_attended * self.tiled_attention_s

@@ -82,6 +82,8 @@ class StepShape:
     attended: float = 0
     tiled: int = 0
     tiled_attended: float = 0
+    short_attended: float = 0
+    """The part of `attended` that is not the streams'."""
 
     @property
     def tokens(self) -> int:
@@ -102,4 +104,5 @@ class StepShape:
                     shape.decoded += 1
                 else:
                     shape.short += count
+                    shape.short_attended += attended
         return shape

@@ -5,7 +5,7 @@ from cluster.planning.profile import MeasuredWorker, ModelShape, Profile
 from cluster.settings.schema import Settings
 from workers.engine.step_times import StepTimes
 
-TIMES = StepTimes(((0, 0.01), (1, 0.02), (4, 0.04), (32, 0.25)), 0.006, 2e-5, 0, 0.005, 3e-6, 0, 3e-6)
+TIMES = StepTimes(((0, 0.01), (1, 0.02), (4, 0.04), (32, 0.25)), 2e-5, 0.006, 2e-5, 0, 0.005, 3e-6, 0, 3e-6)
 SHAPE = ModelShape(
     architecture="llama",
     context_tokens=8192,

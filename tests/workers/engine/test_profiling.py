@@ -11,7 +11,7 @@ from workers.engine.timed import TimedEngine
 from workers.scheduling.costs import StepShape
 
 STREAMS_S = ((0, 0.005), (1, 0.015), (2, 0.03), (3, 0.04), (4, 0.042), (5, 0.06), (6, 0.07), (8, 0.08))
-TIMES = StepTimes(STREAMS_S, 0.006, 2e-5, 2e-7, 0.005, 3e-6, 4e-8, 3e-6)
+TIMES = StepTimes(STREAMS_S, 2e-5, 0.006, 1e-5, 2e-7, 0.005, 3e-6, 4e-8, 3e-6)
 
 
 def measured(monkeypatch, layout, noise=0.0):
