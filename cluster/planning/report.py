@@ -11,10 +11,11 @@ from cluster.planning.trial import Result
 from cluster.planning.workload import Workload
 from router.scaling.size import Size
 
-_REPORTS_PER_CORE = 6000
+_REPORTS_PER_CORE = 4800
 _TOKENS_PER_CORE = 25_000
 """Either would fill the router's core, on the machine in docs/planning.md."""
-_SAFE_SHARE = 0.7
+_SAFE_SHARE = 0.4
+"""Taking requests in, routing and heartbeats cost nearly as much again."""
 
 
 def name(size: Size) -> str:
