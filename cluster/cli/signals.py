@@ -42,4 +42,7 @@ def stop_on_signals(terminated_exit_code: int = 128 + signal.SIGTERM) -> Iterato
     if signals.received:
         for number in numbers:
             signal.signal(number, signal.SIG_IGN)
+        # CPython remembers an interrupt that left `exec`, as in a dataclass's definition, and would then end
+        # `python -m` by SIGINT in place of this code. The next `exec` makes it forget.
+        exec("")
         sys.exit(terminated_exit_code if signals.terminated else 128 + signal.SIGINT)
