@@ -1,8 +1,18 @@
-"""How many cores this process may really use."""
+"""The processor, and how many of its cores this process may really use."""
 
 import os
+import platform
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.machine()
 
 
 def usable_cores() -> int:

@@ -83,13 +83,15 @@ def share_cores(workers: Mapping[str, PlannedWorker], cores: int, address: str) 
     sharers = sum(not claim for claim in claims.values())
     threads = {worker_id: claim or max(1, spare // sharers) for worker_id, claim in claims.items()}
     if (total := sum(threads.values())) > cores:
-        logger.warning(
-            "The workers on %s run %d threads on %d usable core(s) and will slow each other down.",
-            address,
-            total,
-            cores,
-        )
+        logger.warning("%s", describe_crowding(address, total, cores))
     return threads
+
+
+def describe_crowding(address: str, threads: int, cores: int) -> str:
+    return (
+        f"The workers on {address} run {threads} threads on {cores} usable core(s) "
+        "and will slow each other down."
+    )
 
 
 def _check_model(settings: Settings, model: ModelInfo, model_name: str) -> None:

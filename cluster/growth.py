@@ -7,7 +7,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from cluster.deployment import Deployment, PlannedWorker, plan_deployment, share_cores
+from cluster.deployment import Deployment, PlannedWorker, describe_crowding, plan_deployment, share_cores
 from cluster.errors import SettingsError
 from cluster.launch import Blueprint, Common, WorkerLaunch, log_plan
 from cluster.placement import Board, Node
@@ -109,10 +109,7 @@ class Growth:
             if (threads := self._blueprint.threads.get(name, shares[name]))
         }
         if (total := sum((shares | held).values())) > node.cores:
-            crowded = (
-                f"The workers on {node.address} run {total} threads on {node.cores} usable core(s) and will "
-                "slow each other down."
-            )
+            crowded = describe_crowding(node.address, total, node.cores)
             # Where even the fair shares are too many, `share_cores` has logged it.
             if sum(shares.values()) <= node.cores:
                 crowded += " Running workers keep their threads, so set `threads` to leave room for growth."
@@ -124,9 +121,8 @@ class Growth:
 def _with_roles(deployment: Deployment, roles: set[Role]) -> Deployment:
     """One worker in each of these roles and of its own, all held to its context length."""
     settings = deployment.settings.with_context(deployment.context_tokens)
-    pools = {role.value: getattr(settings, role).model_copy(update={"replicas": 1}) for role in roles}
     return plan_deployment(
-        settings.model_copy(update=pools),
+        settings.with_one_each(roles),
         deployment.model,
         deployment.model_name,
         deployment.chat_template,

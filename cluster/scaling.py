@@ -1,4 +1,7 @@
-"""Asks a running cluster to scale, and follows it to the end."""
+"""Asks a running cluster to scale, and follows it to the end.
+
+The Python API imports this, so it must not import `router`: a user's own `router.py` may stand first.
+"""
 
 import time
 from collections import Counter

@@ -45,7 +45,7 @@ class Blueprint:
 
 
 def draw_up(settings: Settings, profile: Profile, link_gbit: float = LINK_GBIT) -> Blueprint:
-    settings, model = with_both_roles(_as_measured(settings, profile)), profile.shape.as_model()
+    settings, model = _as_measured(settings, profile).with_one_each(), profile.shape.as_model()
     deployment = plan_deployment(settings, model, profile.model)
     pools = {}
     for role in Role:
@@ -54,11 +54,6 @@ def draw_up(settings: Settings, profile: Profile, link_gbit: float = LINK_GBIT) 
         layout = plan_layout(model, deployment.engine, worker.kv_tokens, worker.slots)
         pools[role] = Pool(worker, Hardware(profile.worker(role).times, layout, link_gbit * 1e9 / 8))
     return Blueprint(settings.router, pools, deployment.context_tokens)
-
-
-def with_both_roles(settings: Settings) -> Settings:
-    pools = {role.value: getattr(settings, role).model_copy(update={"replicas": 1}) for role in Role}
-    return settings.model_copy(update=pools)
 
 
 def _as_measured(settings: Settings, profile: Profile) -> Settings:

@@ -3,22 +3,18 @@
 import logging
 import multiprocessing
 import os
-import platform
-import re
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import psutil
 
-from cluster.cores import usable_cores
+from cluster.cores import processor_name, usable_cores
 from cluster.deployment import Deployment, plan_deployment
 from cluster.errors import BatonError
 from cluster.models import model_name, pull
-from cluster.planning.blueprint import with_both_roles
 from cluster.planning.profile import MeasuredWorker, ModelShape, Profile
 from cluster.settings.schema import Settings
 from workers.engine.inspection import inspect_model
@@ -42,7 +38,7 @@ logger = logging.getLogger("baton.cluster")
 def measure(settings: Settings, seconds: float) -> Profile:
     """`seconds` is for each kind of worker."""
     model = inspect_model(pull(settings.model).absolute())
-    deployment = plan_deployment(with_both_roles(settings), model, model_name(settings.model))
+    deployment = plan_deployment(settings.with_one_each(), model, model_name(settings.model))
     if deployment.context_tokens < _LEAST_CONTEXT_TOKENS:
         raise BatonError(
             f"Measuring needs a context of {_LEAST_CONTEXT_TOKENS} tokens, "
@@ -59,7 +55,7 @@ def measure(settings: Settings, seconds: float) -> Profile:
             kinds[kind] = _measure_kind(deployment, worker.model_copy(update={"threads": threads}), seconds)
         measured[role] = kinds[kind]
     return Profile(
-        machine=f"{_processor()}, {usable_cores()} cores",
+        machine=f"{processor_name()}, {usable_cores()} cores",
         model=settings.model,
         shape=ModelShape.of(model),
         kv_type=settings.engine.kv_type,
@@ -138,10 +134,3 @@ def _receive(connection: Connection) -> Timings:
     if isinstance(answer, str):
         raise BatonError(f"Cannot measure this machine: {answer}.")
     return answer
-
-
-def _processor() -> str:
-    with suppress(OSError):
-        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return name[1]
-    return platform.machine()

@@ -19,7 +19,7 @@ def draw(findings: Findings, targets: Targets, path: Path) -> None:
         results = [each for each in findings.frontier() if bool(each.size.prefill) == has_roles]
         sizes, shares = [each.size.total for each in results], [each.good_share for each in results]
         by_size.plot(sizes, shares, "o-", color=colour, label=label)
-    chosen = findings.best or max(findings.tried, key=lambda result: result.good_share)
+    chosen = findings.best or findings.closest
     rivals = sorted(
         (each.size.prefill, each.good_share)
         for each in findings.tried

@@ -77,7 +77,7 @@ def verdict(findings: Findings, most_workers: int) -> Iterator[str]:
 
 
 def failure(findings: Findings, most_workers: int) -> str:
-    closest = max(findings.tried, key=lambda result: result.good_share)
+    closest = findings.closest
     refused = f"{closest.refused_share:.1%} were refused by router.max_queue, " * bool(closest.refused_share)
     return (
         f"No cluster of up to {most_workers} worker(s) meets the targets. "

@@ -28,6 +28,10 @@ class Findings:
         found = filter(None, (self.colocated, self.split))
         return min(found, key=lambda result: (result.size.total, _shortfall(result)), default=None)
 
+    @property
+    def closest(self) -> Result:
+        return max(self.tried, key=lambda result: result.good_share)
+
     def frontier(self) -> list[Result]:
         """By size: the best split that was tried, and the colocated cluster if that was."""
         worst_first = sorted(self.tried, key=_shortfall, reverse=True)

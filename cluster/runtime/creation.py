@@ -1,5 +1,7 @@
 """Asks Ray for an actor."""
 
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
@@ -7,6 +9,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.launch import Launch, RouterLaunch, WorkerLaunch
 from cluster.runtime.actors import RouterActor, WorkerActor
+
+_POLL_S = 0.05
 
 
 def create_actor(name: str, launch: Launch, *, detached: bool) -> Any:
@@ -20,6 +24,15 @@ def create_actor(name: str, launch: Launch, *, detached: bool) -> Any:
     return actor_class.options(name=name, num_cpus=0, max_restarts=-1, lifetime=lifetime, **options).remote(
         name, launch
     )
+
+
+def still_pending(calls: Iterable[Any], timeout_s: float, check: Callable[[], None]) -> list[Any]:
+    """Waits for the calls, and returns those that have not ended. `check` may raise to end the wait."""
+    pending, deadline_s = list(calls), time.monotonic() + timeout_s
+    while pending and time.monotonic() < deadline_s:
+        check()
+        _, pending = ray.wait(pending, num_returns=len(pending), timeout=_POLL_S)
+    return pending
 
 
 def _router_options(launch: RouterLaunch) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import ray
 
 from cluster.deployment import PlannedWorker
+from cluster.runtime.creation import still_pending
 
-_POLL_S = 0.1
 _FREED_S = 1.0
 """Until Ray has reported the stand-ins' resources as free."""
 
@@ -21,12 +21,8 @@ def wait_for_room(workers: Iterable[PlannedWorker], timeout_s: float, check: Cal
     """Keeps an actor pending for each worker until all have a node. `check` may raise to end the wait."""
     stand_in: Any = ray.remote(_StandIn)
     actors = [stand_in.options(**_options(worker)).remote() for worker in workers]
-    deadline_s = time.monotonic() + timeout_s
     try:
-        pending = [actor.__ray_ready__.remote() for actor in actors]
-        while pending and time.monotonic() < deadline_s:
-            check()
-            _, pending = ray.wait(pending, num_returns=len(pending), timeout=_POLL_S)
+        still_pending([actor.__ray_ready__.remote() for actor in actors], timeout_s, check)
     finally:
         for actor in actors:
             ray.kill(actor)

@@ -7,7 +7,6 @@ there only while the actor serves, so one without it is left over from an interr
 # Ray's internals have missing annotations.
 # mypy: disable-error-code="attr-defined,no-untyped-call"
 
-import pickle
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,10 +16,9 @@ from typing import Any
 import ray
 from ray._private import state
 from ray.core.generated import gcs_pb2
-from ray.experimental import internal_kv
 
 from cluster.launch import ROUTER, Launch
-from cluster.runtime import journal
+from cluster.runtime import journal, store
 
 LOCK = "lock"
 """The name of the actor that a `baton serve` or the router holds while it may change the deployment."""
@@ -56,11 +54,11 @@ def find(name: str) -> Any:
 
 
 def remember(name: str, launch: Launch) -> None:
-    internal_kv._internal_kv_put(name, pickle.dumps(launch), namespace=_namespace())
+    store.put(name, launch)
 
 
 def forget(name: str) -> None:
-    internal_kv._internal_kv_del(name, namespace=_namespace())
+    store.delete(name)
 
 
 def remove(name: str) -> None:
@@ -84,15 +82,10 @@ def _names() -> list[str]:
     return [name for name in ray.util.list_named_actors() if name != LOCK]
 
 
-def _namespace() -> str:
-    namespace: str = ray.get_runtime_context().namespace
-    return namespace
-
-
 def recall(name: str) -> Launch | None:
     # Another version's record may not load or may lack fields. Its actor is to be replaced in any case.
     with suppress(Exception):
-        launch: Launch = pickle.loads(internal_kv._internal_kv_get(name, namespace=_namespace()))
+        launch: Launch | None = store.get(name)
         repr(launch)
         return launch
     return None

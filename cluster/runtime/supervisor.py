@@ -15,7 +15,7 @@ from cluster.errors import BatonError, RolledBackError
 from cluster.launch import ROUTER, Launch, WorkerLaunch
 from cluster.rollout import plan_rollout
 from cluster.runtime import journal, lock, registry
-from cluster.runtime.creation import create_actor
+from cluster.runtime.creation import create_actor, still_pending
 
 _SCHEDULE_TIMEOUT_S = 120
 _JOIN_TIMEOUT_S = 60
@@ -210,11 +210,7 @@ class Supervisor:
 
 def _wait_for_processes(actors: Mapping[str, Any], check: Callable[[], None]) -> None:
     calls = {actor.__ray_ready__.remote(): name for name, actor in actors.items()}
-    pending, deadline_s = list(calls), time.monotonic() + _SCHEDULE_TIMEOUT_S
-    while pending and time.monotonic() < deadline_s:
-        check()
-        _, pending = ray.wait(pending, num_returns=len(pending), timeout=_POLL_S)
-    if pending:
+    if pending := still_pending(calls, _SCHEDULE_TIMEOUT_S, check):
         raise BatonError(
             f"Ray started no process for {', '.join(calls[call] for call in pending)} within "
             f"{_SCHEDULE_TIMEOUT_S} s. Its node may have gone, or something else took its resources."

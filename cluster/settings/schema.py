@@ -1,6 +1,6 @@
 """Every key that a user can set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Self, get_origin
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
@@ -170,6 +170,11 @@ class Settings(BaseSettings):
             return type(self)(**dict(self) | pools)
         except ValidationError as error:
             raise SettingsError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+
+    def with_one_each(self, roles: Iterable[Role] = Role) -> Self:
+        """To work out what a worker of these roles is like. It is not held to the bounds on the size."""
+        pools = {role.value: getattr(self, role).model_copy(update={"replicas": 1}) for role in roles}
+        return self.model_copy(update=pools)
 
     def with_bounds(self) -> Self:
         """The autoscaler's bounds default to the replicas."""

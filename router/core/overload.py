@@ -11,6 +11,10 @@ _TARGET_SLOWDOWN = 1.5
 _LATE_PER_WORKER = 3
 
 
+def usual_first_token_s(own_s: float) -> float:
+    return _TARGET_BASE_S + _TARGET_SLOWDOWN * own_s
+
+
 def may_become_overloaded(unanswered: int, workers: int) -> bool:
     """A test that needs no forecasts."""
     return unanswered >= _LATE_PER_WORKER * workers
@@ -32,7 +36,7 @@ def is_overloaded(
     late, done_s = 0, now
     for work_s, request, forecast in sorted(pending, key=lambda prompt: prompt[0]):
         done_s += work_s / len(forecasts)
-        usual_s = _TARGET_BASE_S + _TARGET_SLOWDOWN * forecast.alone_s(0, request.length)
+        usual_s = usual_first_token_s(forecast.alone_s(0, request.length))
         # One client's impossible deadline must not cost everybody their smooth streams.
         target_s = max(usual_s, request.record.urgency.slo_s or 0)
         # A request that is resumed after a failure had its first token long ago.

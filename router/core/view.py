@@ -73,7 +73,7 @@ class WorkerView:
 
     def take_report(self, report: Report) -> None:
         before, load = self.load, report.load
-        if self.full_queues and (load.waiting < before.waiting or load.waiting == 0):
+        if load.waiting < before.waiting or load.waiting == 0:
             self.full_queues.clear()
         self.load = load
         if report.blocks_lost or report.blocks_gained:
@@ -130,11 +130,9 @@ class WorkerView:
     def has_room(self, request: Request, *, may_queue: bool) -> bool:
         """With `may_queue` a few more than its slots go to a worker, to refill them without a round trip."""
         slots = self.profile.slots
-        if self.full_queues and request.rank.offline in self.full_queues:
-            return False
-        if len(self.placements) < slots:
-            return True
         limit = slots + max(2, slots // 4) if may_queue else slots
+        if request.rank.offline in self.full_queues:
+            return False
         if len(self.placements) < limit:
             return True
         rank, preempts = request.rank, self.profile.preempts_offline

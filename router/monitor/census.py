@@ -9,15 +9,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from router.core.overload import usual_first_token_s
 from router.core.request import Placement, Request
 from router.core.view import WorkerView
 from router.monitor.activity import Verdict
 from router.monitor.periods import Work
 from workers.scheduling.blocks import BLOCK_TOKENS
 
-PATIENCE_S = 1.0
-_SLOWDOWN = 1.5
-"""With `PATIENCE_S`, the router's own first-token target."""
+PATIENCE_S = usual_first_token_s(0)
 _PAUSE_STEPS = 4
 """A stream may stand still for a few steps, as when its KV waits to be imported between two."""
 _LEAST_PAUSE_S = 0.25
@@ -160,7 +159,7 @@ def _waits_since_s(request: Request) -> float:
 
 
 def _allowance_s(placement: Placement, tokens: int) -> float:
-    return PATIENCE_S + _SLOWDOWN * placement.worker.load.costs.tiled_s(0, tokens)
+    return usual_first_token_s(placement.worker.load.costs.tiled_s(0, tokens))
 
 
 def _is_late(unseated: Placement, now: float) -> bool:

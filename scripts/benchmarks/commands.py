@@ -40,9 +40,7 @@ def targets(
         list[Part] | None, typer.Option("--workload", help="Repeatable.", show_default="all")
     ] = None,
     setups: options.Setups = None,
-    seeds: Annotated[
-        list[int] | None, typer.Option("--seed", help="Repeatable.", show_default="1 2 3")
-    ] = None,
+    seeds: options.ThreeSeeds = None,
     model: options.Model = DEFAULT_MODEL,
     out: options.Out = None,
     peer: options.Peer = None,

@@ -1,13 +1,12 @@
 """The machine and model that a folder of results belongs to, and the speed that rates and limits follow."""
 
 import importlib.metadata
-import platform
-import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
+from cluster.cores import processor_name
 from scripts.benchmarks.client import run_load
 from scripts.benchmarks.errors import BenchmarkError
 from scripts.benchmarks.figures import first_token_s
@@ -27,7 +26,7 @@ def describe(
     return Conditions(
         model=model.path.name,
         fingerprint=model.fingerprint,
-        processor=_processor(),
+        processor=processor_name(),
         cores=cores,
         engine_version=importlib.metadata.version(ENGINE_PACKAGE),
         prefill_tokens_per_s=prefill_tokens_per_s,
@@ -57,9 +56,3 @@ def commit() -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return "unknown"
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return name[1] if name else platform.machine()

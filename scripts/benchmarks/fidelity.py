@@ -76,7 +76,7 @@ def tabulate(pairs: dict[str, list[tuple[Outcome, Outcome]]]) -> Table:
 
 def _real(model: Path, requests: Sequence[Request], words: Sequence[int], logs: Path) -> Outcome:
     with serve_baton(model, [], logs) as baton:
-        run_load([baton.port], [Request(0, tuple(words[:64]), 8)])
+        run_load([baton.port], [workloads.warm_up(words)])
         figures = summarize(run_load([baton.port], requests).answers, Limits(1))
     return Outcome(
         1000 * figures.first_token_p50_s,

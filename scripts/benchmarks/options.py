@@ -41,6 +41,7 @@ SpeedFactor = Annotated[
 ]
 Setups = Annotated[list[Setup] | None, typer.Option("--setup", help="Repeatable.", show_default="all")]
 Seeds = Annotated[list[int] | None, typer.Option("--seed", help="Repeatable.", show_default="1")]
+ThreeSeeds = Annotated[list[int] | None, typer.Option("--seed", help="Repeatable.", show_default="1 2 3")]
 Rates = Annotated[
     list[float] | None,
     typer.Option(

@@ -23,9 +23,7 @@ _OUT = REPOSITORY / "build" / "benchmarks" / "planner"
 
 
 def fidelity(
-    seeds: Annotated[
-        list[int] | None, typer.Option("--seed", help="Repeatable.", show_default="1 2 3")
-    ] = None,
+    seeds: options.ThreeSeeds = None,
     model: options.Model = DEFAULT_MODEL,
     out: _Out = _OUT,
 ) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from random import Random
 from typing import assert_never
 
 from scripts.benchmarks import conditions, workloads
@@ -96,8 +95,7 @@ class Runner:
             endless = workloads.offline_backlog(self._words, job.seed)
             backlog = Backlog(endless, BACKLOG_DEPTH, BACKLOG_HEAD_START_S / factor)
         give_up = partial(Limits(factor).out_of_reach, requests=len(requests)) if sweep else None
-        warm_up = Request(0, workloads.text(self._words, Random("warm-up"), 64), 8)
-        run_load(ports, [warm_up] * len(ports))
+        run_load(ports, [workloads.warm_up(self._words)] * len(ports))
         return run_load(
             ports, requests, backlog=backlog, give_up=give_up, skip_idle=sweep, timeout_s=600 / min(1, factor)
         )

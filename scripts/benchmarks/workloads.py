@@ -46,6 +46,10 @@ def text(words: Sequence[int], random: Random, tokens: int) -> tuple[int, ...]:
     return tuple(random.choices(words, k=tokens))
 
 
+def warm_up(words: Sequence[int]) -> Request:
+    return Request(0, text(words, Random("warm-up"), 64), 8)
+
+
 def mixed(words: Sequence[int], seed: int, rate: float = MIXED_RATE) -> list[Request]:
     """Short chats with a long prompt among every five. A seed gives the same requests at every rate."""
     random = Random(f"mixed {seed}")

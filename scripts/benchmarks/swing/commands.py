@@ -22,7 +22,6 @@ from scripts.benchmarks.workloads import word_tokens
 
 _LOGS = REPOSITORY / "build" / "benchmarks" / "swing"
 
-Seeds = Annotated[list[int] | None, typer.Option("--seed", help="Repeatable.", show_default="1 2 3")]
 Workers = Annotated[int, typer.Option(min=2, help="Of both roles together. The rate follows their number.")]
 PhaseSeconds = Annotated[
     int, typer.Option(min=1, help="The length of each of the three phases, before scaling.")
@@ -30,7 +29,7 @@ PhaseSeconds = Annotated[
 
 
 def swing(
-    seeds: Seeds = None,
+    seeds: options.ThreeSeeds = None,
     workers: Workers = 2,
     phase_s: PhaseSeconds = 30,
     model: options.Model = DEFAULT_MODEL,
@@ -55,7 +54,9 @@ def swing(
     _compare(contenders(Disaggregate.AUTO, workers), seeds or SEEDS, run)
 
 
-def swing_simulated(seeds: Seeds = None, workers: Workers = 8, phase_s: PhaseSeconds = 60) -> None:
+def swing_simulated(
+    seeds: options.ThreeSeeds = None, workers: Workers = 8, phase_s: PhaseSeconds = 60
+) -> None:
     """`swing` on the real core and schedulers with fake engines, under both `auto` and `always`."""
     print(f"Simulated: {workers} workers, phases of {phase_s} s.\n")
     for disaggregate in (Disaggregate.AUTO, Disaggregate.ALWAYS):

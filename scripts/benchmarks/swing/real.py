@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from random import Random
 
 from scripts.benchmarks.client import run_load
 from scripts.benchmarks.figures import Limits
 from scripts.benchmarks.servers import serve_baton
 from scripts.benchmarks.swing.contest import Contender, Score, score
 from scripts.benchmarks.swing.workload import swing
-from scripts.benchmarks.workloads import Request, text
+from scripts.benchmarks.workloads import warm_up
 
 _ROLE_CHANGE = "now serves in the"
 """From the router's log. Asking for the roles during a run would cost the autoscaler's run alone CPU time."""
@@ -48,6 +47,6 @@ def measure(
     ]
     logs.mkdir(parents=True, exist_ok=True)
     with serve_baton(model, settings_of(contender, limits), logs) as baton:
-        run_load([baton.port], [Request(0, text(words, Random("warm-up"), 64), 8)])
+        run_load([baton.port], [warm_up(words)])
         observed = run_load([baton.port], requests, timeout_s=600 / min(1, limits.speed_factor))
     return score(observed.answers, limits, (logs / "baton.log").read_text().count(_ROLE_CHANGE))
